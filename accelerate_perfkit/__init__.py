@@ -1,0 +1,1 @@
+"""perfkit for Hugging Face Accelerate."""

@@ -1,0 +1,1 @@
+"""perfkit for PyTorch Lightning."""

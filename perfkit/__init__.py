@@ -1,0 +1,1 @@
+"""Shows where every millisecond of a training run goes."""

@@ -1,0 +1,1 @@
+"""Presentation: terminal, HTML, trackers and upload."""

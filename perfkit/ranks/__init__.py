@@ -1,0 +1,1 @@
+"""Exchange of per-rank summaries through the torch.distributed store."""

@@ -1,0 +1,1 @@
+"""The hot path: the phase ledger, event timers, counters and the watchdog."""

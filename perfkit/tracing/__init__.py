@@ -1,0 +1,1 @@
+"""Trace windows: the schedule builder and the profiler back ends."""

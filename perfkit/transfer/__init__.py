@@ -1,0 +1,1 @@
+"""The offloader and the bandwidth probes."""
