@@ -1,0 +1,65 @@
+"""A simulated accelerator, "npu", that real Lightning and Accelerate train on.
+
+It changes torch for good, so use it in a child process, before importing a framework:
+
+    from tests.rigs import sim_npu
+    sim = sim_npu.install()       # device "npu", `torch.npu` and a `torch_npu` module
+    x = torch.ones(3, device="npu")
+    sim.kernel(0.05)              # returns at once
+    x.sum().item()                # waits 50 ms, and adds one entry to sim.syncs
+
+Values are computed at once, on the CPU. Only time is simulated: each stream keeps the moment, on
+`time.perf_counter`, at which its queued work ends, and that moment runs ahead of the host.
+
+Controls
+    sim.kernel(seconds, stream=None)      queue a kernel; after float("inf") nothing completes
+    sim.collective(seconds, stream=None)  a collective that the stream, not the host, waits for
+    sim.op_s                  device time of an ordinary op (0); views and allocations are free
+    sim.link_bytes_per_s      rate of copies between host and device (infinite)
+    sim.copy_bytes_per_s      rate of copies within the device (infinite)
+    sim.backward_on_thread    run backward, so gradient hooks, on a second thread (False)
+    sim.capturing             while True, recording or querying an event raises
+    sim.fail()                from now on queries, records and waits raise RuntimeError
+    sim.clock, sim.sleep      replace both to run on an injected clock
+    sim.reset()               idle streams, default controls, empty observations
+
+Observations
+    sim.syncs    one entry per host sync: the file names on the Python stack, innermost last,
+                 without the rig's own. `.item()`, `.cpu()`, blocking copies in either direction,
+                 ops whose shape depends on data and every `synchronize` count, even when idle.
+    sim.calls    a Counter: event_create, record, query, elapsed_time, event_wait, stream_create,
+                 current_stream, wait_event, wait_stream, stream_query, synchronize, memory_stats,
+                 record_stream, pin_memory, op, h2d, d2h, d2d, collective
+
+As on a real device, `query()` is true for an event never recorded, `elapsed_time` (ms) raises for
+an incomplete one, the current stream belongs to the thread, an op on tensors of both host and
+device raises, and autocast lowers matrix products.
+
+Limits: pinning is only a label; a missing wait between streams gives the right values anyway;
+random ops draw from the CPU's generator; an exception inside backward aborts the process. It shows
+nothing about real bandwidth, the cost of real events, HCCL or CANN.
+"""
+
+import importlib.machinery
+import sys
+import types
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.rigs import sim_ops
+from tests.rigs.sim_device import device_module, sim
+
+
+def install():
+    """Register the device, once, and return its controls."""
+    if not hasattr(torch, "npu"):
+        _setup_privateuseone_for_python_backend("npu", backend_module=device_module())
+        sim_ops.register()
+        torch_npu = types.ModuleType("torch_npu")
+        torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None, is_package=True)
+        torch_npu.__path__ = []
+        torch_npu.__version__ = torch.__version__
+        # Another rig may have put the real profiler there already.
+        sys.modules.setdefault("torch_npu", torch_npu).npu = torch.npu
+    return sim
