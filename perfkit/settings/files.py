@@ -1,0 +1,162 @@
+"""Reads a YAML or JSON file safely.
+
+Scalars stay text, so each setting decides what `010`, `no` or `2025-01-01` means. Values are built
+only when asked for, so the rest of a training config, with its tags and anchors, is left alone.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from perfkit.errors import PerfKitError
+from perfkit.settings import values
+
+MAX_SIZE_BYTES = 1_000_000
+# Settings nest four deep and training configs about ten. Parsers recurse, and libyaml's can crash.
+MAX_DEPTH = 50
+# More than a file of the largest size can hold without aliases that repeat other aliases.
+MAX_VALUES = 1_000_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_YAML_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "seq", "map")
+_MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first.
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_SIZE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise PerfKitError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
+    if len(data) > MAX_SIZE_BYTES:
+        raise PerfKitError("is over 1 MB, too large for a settings file")
+    try:
+        return data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PerfKitError(f"line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8-sig")
+
+
+def parse(text: str) -> object:
+    """The document as mappings, lists, text and None."""
+    if text.lstrip().startswith("{"):
+        text = _json_as_yaml(text)
+    try:
+        _check_size(text)
+        roots = [_value(root) for root in yaml.compose_all(text, _Loader)]
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise PerfKitError(f"{line}not valid YAML: {cause}") from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise PerfKitError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    documents = [root for root in roots if root is not None]
+    if len(documents) > 1:
+        raise PerfKitError("holds several YAML documents; keep one")
+    return documents[0] if documents else None
+
+
+def _json_as_yaml(text: str) -> str:
+    """JSON is YAML, but for tabs between its tokens and characters escaped as surrogate pairs."""
+    pair = r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
+    text = re.sub(pair, lambda found: json.loads(f'"{found[0]}"'), text, flags=re.IGNORECASE)
+    return text.replace("\t", " ")
+
+
+def _check_size(text: str) -> None:
+    """Refuse deep nesting and alias bombs from the parser's events, before anything is built."""
+    total = 0
+    anchored: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            anchored[anchor] = total - before
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise PerfKitError(f"the alias {values.shown(event.anchor)} contains itself")
+            total += anchored.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            total += 1
+        if len(opened) > MAX_DEPTH:
+            raise PerfKitError(f"is nested more than {MAX_DEPTH} levels deep")
+        if total > MAX_VALUES:
+            raise PerfKitError(f"its aliases expand to more than {MAX_VALUES:,} values")
+
+
+def _fault(node: yaml.Node, cause: str) -> PerfKitError:
+    return PerfKitError(f"line {node.start_mark.line + 1}: {cause}")
+
+
+def _value(node: yaml.Node, depth: int = 0) -> object:
+    tag = node.tag.removeprefix(_YAML_TAG)
+    # OmegaConf and LightningCLI dump tuples with this tag.
+    if tag not in (*_PLAIN_TAGS, "python/tuple"):
+        raise _fault(node, f"the YAML tag {values.shown(tag)} is not allowed in settings")
+    if depth > MAX_DEPTH:
+        raise _fault(node, f"aliases are nested more than {MAX_DEPTH} levels deep")
+    if isinstance(node, yaml.MappingNode):
+        return _Section(node, depth)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, depth + 1) for item in node.value]
+    if "${" in node.value:
+        raise _fault(node, "${...} is not expanded in a file; pass the loaded config as config=")
+    return None if tag == "null" else node.value
+
+
+class _Section(Mapping[str, Any]):
+    """A YAML mapping. A key that is written twice is refused when it is read."""
+
+    def __init__(self, node: yaml.MappingNode, depth: int) -> None:
+        self._depth = depth
+        self._entries: dict[str, list[tuple[yaml.Node, yaml.Node]]] = {}
+        bases = []
+        for key, value in node.value:
+            if key.tag == f"{_YAML_TAG}merge":
+                bases += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            else:
+                name = key.value if isinstance(key, yaml.ScalarNode) else f"<a {key.id}>"
+                self._entries.setdefault(name, []).append((key, value))
+        for base in bases:
+            section = _value(base, depth + 1)
+            if not isinstance(section, _Section):
+                raise _fault(base, "'<<' merges only mappings")
+            for name, entries in section._entries.items():
+                self._entries.setdefault(name, entries)
+
+    def __getitem__(self, name: str) -> Any:
+        (_, value), *again = self._entries[name]
+        if again:
+            raise _fault(again[0][0], f"duplicate key {values.shown(name)}")
+        return _value(value, self._depth + 1)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{name!r}: ..." for name in self) + "}"

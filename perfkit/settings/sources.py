@@ -1,0 +1,101 @@
+"""Finds the settings in arguments, a config and the environment, and ranks the three."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from perfkit.errors import PerfKitError
+from perfkit.output.text import printable
+from perfkit.settings import environment, files, mindspeed, values
+from perfkit.settings.model import Settings, merge
+
+BLOCK_KEY = "perfkit"
+
+Config = str | os.PathLike[str] | Mapping[Any, Any] | Settings | None
+
+
+def resolve(config: Config = None, **arguments: Any) -> Settings:
+    """The settings for a run. Arguments win over `config`, and `config` over the environment.
+
+    `config` is a YAML or JSON file's path, a mapping or a `Settings`. An argument that is None
+    counts as not given. With PERFKIT=0 the run is off, and nothing else is read.
+    """
+    if environment.forbidden_by_environment():
+        return Settings(enabled=False)
+    return merge(merge(from_environment(), _from_config(config)), Settings(**arguments))
+
+
+def from_environment() -> Settings:
+    value = environment.environment_value()
+    if not value or value.lower() in environment.ON_WORDS:
+        return Settings()
+    if value.startswith("{"):
+        with naming(environment.VARIABLE):
+            return from_document(files.parse(value))
+    with naming(f"{environment.VARIABLE}={value}"):
+        return _from_file(value)
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Say where a fault was found."""
+    try:
+        yield
+    except PerfKitError as error:
+        raise PerfKitError(printable(f"{source}: {error}")) from None
+
+
+def _from_config(config: object) -> Settings:
+    if isinstance(config, Settings):
+        return config
+    if isinstance(config, str | os.PathLike):
+        with naming(os.fspath(config)):
+            return _from_file(os.fspath(config))
+    with naming("config"):
+        return from_document(config)
+
+
+def _from_file(path: str) -> Settings:
+    return from_document(files.parse(files.read_text(os.path.expanduser(path))))
+
+
+def from_document(document: object) -> Settings:
+    """Settings at the top, under `perfkit:` in a larger config, or as MindSpeed's keys."""
+    if document is None:
+        return Settings()
+    if not isinstance(document, Mapping):
+        raise PerfKitError(f"expected 'key: value' settings, got {values.shown(document)}")
+    block = own_block(document)
+    profile = mindspeed.profile_keys(document)
+    if block is None:
+        return Settings(trace=mindspeed.windows(profile)) if profile else _from_keys(document)
+    # Beside a block of ours, a lone `profile` may be anyone's key.
+    if any(values.plain_key(key) in mindspeed.WINDOW_KEYS for key in profile):
+        return merge(Settings(trace=mindspeed.windows(profile)), block)
+    return block
+
+
+def own_block(document: Mapping[Any, Any]) -> Settings | None:
+    """What the `perfkit:` key says, or None without one."""
+    keys = [key for key in document if values.plain_key(key) == BLOCK_KEY]
+    if not keys:
+        return None
+    if len(keys) > 1:
+        raise PerfKitError(f"duplicate key {values.shown(keys[1])}")
+    block = document[keys[0]]
+    with naming(BLOCK_KEY):
+        if block is None:
+            return Settings()
+        if isinstance(block, Mapping):
+            return _from_keys(block)
+        if str(block).strip().lower() not in environment.ON_WORDS + environment.OFF_WORDS:
+            raise PerfKitError(f"expected true, false or a block, got {values.shown(block)}")
+        return Settings(enabled=block)
+
+
+def _from_keys(block: Mapping[Any, Any]) -> Settings:
+    given: dict[str, Any] = values.known_keys(block, Settings.model_fields)
+    return Settings(**given)
