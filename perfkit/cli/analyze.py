@@ -1,0 +1,28 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perfkit.cli._shared import JsonFlag, print_json, progress
+
+
+def command(
+    path: Annotated[
+        Path,
+        typer.Argument(help="A run folder, a Kineto trace, Ascend output, or a folder of those."),
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Show compute, communication, idle time and top kernels in traces, by rank and step."""
+    from perfkit.analysis.traces import analyze_traces
+    from perfkit.output.text import plain_console
+    from perfkit.output.traces import print_traces
+
+    with progress("Reading traces") as update:
+        summary = analyze_traces(path, update)
+    if as_json:
+        print_json(summary)
+    else:
+        print_traces(summary, plain_console())
