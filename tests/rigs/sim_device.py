@@ -25,6 +25,7 @@ class Simulator:
         self.streams = weakref.WeakSet()
         self.thread = threading.local()
         self.index = 0
+        self.device_count = 1
         self.allocated_bytes = self.peak_bytes = 0
         self.syncs = []
         self.calls = Counter()
@@ -33,7 +34,7 @@ class Simulator:
     def reset(self):
         self.clock, self.sleep = time.perf_counter, time.sleep
         self.op_s = 0.0
-        self.link_bytes_per_s = self.copy_bytes_per_s = math.inf
+        self.link_bytes_per_s = self.copy_bytes_per_s = self.collective_bytes_per_s = math.inf
         self.backward_on_thread = self.capturing = self.failed = False
         self.syncs.clear()
         self.calls.clear()
@@ -209,10 +210,10 @@ def device_module():
         stream=stream,
         synchronize=synchronize,
         is_current_stream_capturing=lambda: sim.capturing,
-        is_available=lambda: True,
+        is_available=lambda: sim.device_count > 0,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
-        device_count=lambda: 1,
+        device_count=lambda: sim.device_count,
         current_device=lambda: sim.index,
         set_device=set_device,
         device=lambda device: contextlib.nullcontext(),

@@ -35,6 +35,15 @@ As on a real device, `query()` is true for an event never recorded, `elapsed_tim
 an incomplete one, the current stream belongs to the thread, an op on tensors of both host and
 device raises, and autocast lowers matrix products.
 
+Several ranks
+    Call `install(devices=2)` in each process. The backend "hccl" then carries DDP, all_reduce,
+    broadcast, all_gather, barrier and the object collectives, through gloo. A collective ends on
+    the device when the slowest rank's stream has reached it, plus its bytes over
+    `sim.collective_bytes_per_s` (infinite). The host does not wait for that, and inside backward
+    the compute stream waits only at the end. So plant a straggler with `sim.kernel`: one planted
+    with `time.sleep` blocks its peers' hosts too, which real HCCL would not.
+    A process has one device: whichever index is current, its tensors say "npu:0".
+
 Limits: pinning is only a label; a missing wait between streams gives the right values anyway;
 random ops draw from the CPU's generator; an exception inside backward aborts the process. It shows
 nothing about real bandwidth, the cost of real events, HCCL or CANN.
@@ -47,15 +56,17 @@ import types
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.rigs import sim_ops
+from tests.rigs import sim_hccl, sim_ops
 from tests.rigs.sim_device import device_module, sim
 
 
-def install():
+def install(devices=1):
     """Register the device, once, and return its controls."""
+    sim.device_count = devices
     if not hasattr(torch, "npu"):
         _setup_privateuseone_for_python_backend("npu", backend_module=device_module())
         sim_ops.register()
+        sim_hccl.register()
         torch_npu = types.ModuleType("torch_npu")
         torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None, is_package=True)
         torch_npu.__path__ = []

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._device import _device_constructors
 
 from tests.rigs.sim_device import sim, stream
 
@@ -48,18 +49,28 @@ def host_view(tensor):
     """A CPU tensor over the same memory. It takes no device time, and is no sync."""
     if not on_device(tensor):
         return tensor
-    storage = tensor.untyped_storage().allocation.host_storage
-    return torch.empty(0, dtype=tensor.dtype, device=_HOST).set_(storage, *_layout(tensor))
+    storage = tensor.untyped_storage()
+    if hasattr(storage, "allocation"):
+        memory = storage.allocation.host_storage
+    else:  # Torch made this one from a bare pointer, as it does when unpickling.
+        memory = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), _HOST, storage.nbytes()
+        )
+    return torch.empty(0, dtype=tensor.dtype, device=_HOST).set_(memory, *_layout(tensor))
+
+
+def _device_storage(memory):
+    storage = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), torch.device("npu", 0), memory.nbytes()
+    )
+    storage.allocation = _Allocation(memory)
+    return storage
 
 
 def _device_view(host, tensor=None):
-    memory = host.untyped_storage()
     if tensor is None:
         tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    storage = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), tensor.device, memory.nbytes()
-    )
-    storage.allocation = _Allocation(memory)
+    storage = _device_storage(host.untyped_storage())
     aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *_layout(host))
     return tensor
 
@@ -189,8 +200,8 @@ def _with_pinning(factory):
 
 
 def _patch_tensor_methods():
-    """Torch copies and pickles through a storage allocator, which a Python backend lacks."""
-    deepcopy, reduce = torch.Tensor.__deepcopy__, torch.Tensor._reduce_ex_internal
+    """Torch copies and loads through a storage allocator, which a Python backend lacks."""
+    deepcopy = torch.Tensor.__deepcopy__
 
     def deepcopy_by_clone(tensor, memo):
         if not on_device(tensor):
@@ -199,17 +210,16 @@ def _patch_tensor_methods():
         clone.grad = copy.deepcopy(tensor.grad, memo)
         return clone
 
-    def reduce_through_host(tensor, protocol):
-        if not on_device(tensor):
-            return reduce(tensor, protocol)
-        state = tensor.detach().cpu(), tensor.dtype, str(tensor.device), tensor.requires_grad
-        return torch._utils._rebuild_device_tensor_from_cpu_tensor, state
+    def restore(memory, location):
+        return _device_storage(memory) if location.startswith("npu") else None
 
+    torch.serialization.register_package(0, lambda storage: None, restore)
     torch.Tensor.__deepcopy__ = deepcopy_by_clone
-    torch.Tensor._reduce_ex_internal = reduce_through_host
     torch.Tensor.record_stream = lambda tensor, stream: sim.calls.update(["record_stream"])
     torch.Tensor.pin_memory = _pin_memory
     torch.Tensor.is_pinned = _is_pinned
+    # `with torch.device(...)` must learn, and cache, the factories before they are wrapped.
+    _device_constructors()
     for name in _PINNING_FACTORIES:
         setattr(torch, name, _with_pinning(getattr(torch, name)))
 
