@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,9 +35,21 @@ _MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first.
 }
 
 
+# What a line that does not parse often starts with, and what to do about it.
+_HINTS = {
+    r" *\t": "indent with spaces, not tabs",
+    r"\s*```": "remove the Markdown fence",
+    r"\s*/[/*]": "comments start with #",
+}
+
+
+class ForeignValueError(PerfKitError):
+    """A tag or an interpolation, which only the config's own loader can make sense of."""
+
+
 def read_text(path: str) -> str:
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_SIZE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise PerfKitError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
@@ -58,21 +71,34 @@ def _encoding(data: bytes) -> str:
 
 def parse(text: str) -> object:
     """The document as mappings, lists, text and None."""
+    # Text copied from a web page has no-break spaces for its indents and after its colons.
+    text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)
     if text.lstrip().startswith("{"):
         text = _json_as_yaml(text)
     try:
         _check_size(text)
         roots = [_value(root) for root in yaml.compose_all(text, _Loader)]
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise PerfKitError(f"{line}not valid YAML: {cause}") from None
+        raise PerfKitError(_syntax_fault(error, text)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise PerfKitError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     documents = [root for root in roots if root is not None]
     if len(documents) > 1:
         raise PerfKitError("holds several YAML documents; keep one")
     return documents[0] if documents else None
+
+
+def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> str:
+    index = error.problem_mark.line if error.problem_mark else 0
+    # The parser notices some faults one line late.
+    for number, line in reversed(
+        list(enumerate(text.splitlines(), 1))[max(index - 1, 0) : index + 1]
+    ):
+        for pattern, hint in _HINTS.items():
+            if re.match(pattern, line):
+                return f"line {number}: not valid YAML: {hint}"
+    cause = ", ".join(filter(None, [error.context, error.problem]))
+    return f"line {index + 1}: not valid YAML: {cause}"
 
 
 def _json_as_yaml(text: str) -> str:
@@ -106,15 +132,15 @@ def _check_size(text: str) -> None:
             raise PerfKitError(f"its aliases expand to more than {MAX_VALUES:,} values")
 
 
-def _fault(node: yaml.Node, cause: str) -> PerfKitError:
-    return PerfKitError(f"line {node.start_mark.line + 1}: {cause}")
+def _fault(node: yaml.Node, cause: str, kind: type[PerfKitError] = PerfKitError) -> PerfKitError:
+    return kind(f"line {node.start_mark.line + 1}: {cause}")
 
 
 def _value(node: yaml.Node, depth: int = 0) -> object:
     tag = node.tag.removeprefix(_YAML_TAG)
     # OmegaConf and LightningCLI dump tuples with this tag.
     if tag not in (*_PLAIN_TAGS, "python/tuple"):
-        raise _fault(node, f"the YAML tag {values.shown(tag)} is not allowed in settings")
+        raise _fault(node, f"the YAML tag {values.shown(tag)} is not allowed", ForeignValueError)
     if depth > MAX_DEPTH:
         raise _fault(node, f"aliases are nested more than {MAX_DEPTH} levels deep")
     if isinstance(node, yaml.MappingNode):
@@ -122,7 +148,8 @@ def _value(node: yaml.Node, depth: int = 0) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, depth + 1) for item in node.value]
     if "${" in node.value:
-        raise _fault(node, "${...} is not expanded in a file; pass the loaded config as config=")
+        cause = "${...} is not expanded in a file; write the value, or pass the loaded config"
+        raise _fault(node, cause, ForeignValueError)
     return None if tag == "null" else node.value
 
 

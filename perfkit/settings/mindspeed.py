@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from perfkit.errors import PerfKitError
 from perfkit.settings import values
+from perfkit.settings.files import ForeignValueError
 from perfkit.settings.model import TraceWindow
 
 SWITCH = "profile"
@@ -25,22 +27,31 @@ WINDOW_KEYS = {
 }
 
 
-def profile_keys(document: Mapping[Any, Any]) -> dict[object, object]:
-    """The `profile` and `profile_*` entries at the top of a document and under `training:`."""
-    sections = [document, *(document[k] for k in document if values.plain_key(k) == "training")]
-    found: dict[object, object] = {}
-    for section in sections:
-        for key in section if isinstance(section, Mapping) else ():
-            if values.plain_key(key).partition("_")[0] != SWITCH:
-                continue
-            if key in found:
-                raise PerfKitError(f"{values.shown(key)} is both at the top and under 'training'")
-            found[key] = section[key]
-    return found
+def profile_keys(document: Mapping[Any, Any]) -> list[object]:
+    """The `profile` and `profile_*` keys at the top of a document and under `training:`."""
+    return [key for _, key in _find(document)]
 
 
-def windows(entries: Mapping[object, object]) -> tuple[TraceWindow, ...]:
-    """The window that the entries describe. As in MindSpeed, none unless `profile` is true."""
+def _find(document: Mapping[Any, Any]) -> list[tuple[Mapping[Any, Any], object]]:
+    sections = [document]
+    with suppress(ForeignValueError):
+        sections += [document[key] for key in document if values.plain_key(key) == "training"]
+    return [
+        (section, key)
+        for section in sections
+        if isinstance(section, Mapping)
+        for key in section
+        if values.plain_key(key).partition("_")[0] == SWITCH
+    ]
+
+
+def windows(document: Mapping[Any, Any]) -> tuple[TraceWindow, ...]:
+    """The window that those keys describe. As in MindSpeed, none unless `profile` is true."""
+    entries: dict[object, object] = {}
+    for section, key in _find(document):
+        if key in entries:
+            raise PerfKitError(f"{values.shown(key)} is both at the top and under 'training'")
+        entries[key] = section[key]
     given: dict[str, Any] = values.known_keys(entries, [SWITCH, *WINDOW_KEYS])
     try:
         switched_on = values.flag(given.pop(SWITCH, False))

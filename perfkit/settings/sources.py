@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote, unquote
 
 from perfkit.errors import PerfKitError
 from perfkit.output.text import printable
@@ -25,22 +26,42 @@ def resolve(config: Config = None, **arguments: Any) -> Settings:
     """
     if environment.forbidden_by_environment():
         return Settings(enabled=False)
-    return merge(merge(from_environment(), _from_config(config)), Settings(**arguments))
+    return merge(merge(_from_environment(), _from_config(config)), Settings(**arguments))
 
 
-def from_environment() -> Settings:
+def _from_environment() -> Settings:
     value = environment.environment_value()
     if not value or value.lower() in environment.ON_WORDS:
         return Settings()
+    if value.startswith(quote("{")):
+        value = unquote(value)
     if value.startswith("{"):
-        with naming(environment.VARIABLE):
-            return from_document(files.parse(value))
-    with naming(f"{environment.VARIABLE}={value}"):
+        with _naming(environment.VARIABLE):
+            return _from_document(files.parse(value))
+    with _naming(f"{environment.VARIABLE}={value}"):
         return _from_file(value)
 
 
+def export_block(path: str) -> None:
+    """Put a launcher config's `perfkit:` key into PERFKIT, for child processes to inherit.
+
+    What PERFKIT says already wins over the key.
+    """
+    if environment.forbidden_by_environment():
+        return
+    with _naming(path):
+        document = files.parse(files.read_text(path))
+        settings = _own_block(document) if isinstance(document, Mapping) else None
+    if settings is None:
+        return
+    if environment.requested_by_environment():
+        settings = merge(merge(settings, Settings(enabled=True)), _from_environment())
+    # Percent-encoded, since multi-node launchers pass variables through a shell unquoted.
+    os.environ[environment.VARIABLE] = quote(settings.model_dump_json(exclude_unset=True), "/:")
+
+
 @contextmanager
-def naming(source: str) -> Iterator[None]:
+def _naming(source: str) -> Iterator[None]:
     """Say where a fault was found."""
     try:
         yield
@@ -52,33 +73,35 @@ def _from_config(config: object) -> Settings:
     if isinstance(config, Settings):
         return config
     if isinstance(config, str | os.PathLike):
-        with naming(os.fspath(config)):
+        with _naming(os.fspath(config)):
             return _from_file(os.fspath(config))
-    with naming("config"):
-        return from_document(config)
+    with _naming("config"):
+        return _from_document(config)
 
 
 def _from_file(path: str) -> Settings:
-    return from_document(files.parse(files.read_text(os.path.expanduser(path))))
+    return _from_document(files.parse(files.read_text(path)))
 
 
-def from_document(document: object) -> Settings:
+def _from_document(document: object) -> Settings:
     """Settings at the top, under `perfkit:` in a larger config, or as MindSpeed's keys."""
     if document is None:
         return Settings()
     if not isinstance(document, Mapping):
         raise PerfKitError(f"expected 'key: value' settings, got {values.shown(document)}")
-    block = own_block(document)
+    block = _own_block(document)
     profile = mindspeed.profile_keys(document)
+    if block is None and profile:
+        return Settings(trace=mindspeed.windows(document))
     if block is None:
-        return Settings(trace=mindspeed.windows(profile)) if profile else _from_keys(document)
+        return _from_keys(document, BLOCK_KEY)
     # Beside a block of ours, a lone `profile` may be anyone's key.
     if any(values.plain_key(key) in mindspeed.WINDOW_KEYS for key in profile):
-        return merge(Settings(trace=mindspeed.windows(profile)), block)
+        return merge(Settings(trace=mindspeed.windows(document)), block)
     return block
 
 
-def own_block(document: Mapping[Any, Any]) -> Settings | None:
+def _own_block(document: Mapping[Any, Any]) -> Settings | None:
     """What the `perfkit:` key says, or None without one."""
     keys = [key for key in document if values.plain_key(key) == BLOCK_KEY]
     if not keys:
@@ -86,7 +109,7 @@ def own_block(document: Mapping[Any, Any]) -> Settings | None:
     if len(keys) > 1:
         raise PerfKitError(f"duplicate key {values.shown(keys[1])}")
     block = document[keys[0]]
-    with naming(BLOCK_KEY):
+    with _naming(BLOCK_KEY):
         if block is None:
             return Settings()
         if isinstance(block, Mapping):
@@ -96,6 +119,6 @@ def own_block(document: Mapping[Any, Any]) -> Settings | None:
         return Settings(enabled=block)
 
 
-def _from_keys(block: Mapping[Any, Any]) -> Settings:
-    given: dict[str, Any] = values.known_keys(block, Settings.model_fields)
+def _from_keys(block: Mapping[Any, Any], *also_suggest: str) -> Settings:
+    given: dict[str, Any] = values.known_keys(block, [*Settings.model_fields, *also_suggest])
     return Settings(**given)

@@ -146,9 +146,12 @@ def without_secrets(url: str) -> str:
     links = []
     for link in re.split(r"::(?=\w+(?:://|::))", url):
         protocol, slashes, rest = link.partition("://")
-        # Keys are pasted unescaped, so "/", "?" and "#" may come before the "@" too.
-        rest = re.split(r"[?#]", re.sub(r"^([^/?#]*:[^@]*|[^/?#]*)@([^/?#]*@)?", "", rest))[0]
-        links.append(protocol + slashes + rest)
+        # A password may hold "/", "?", "#" and "@" unescaped, so it runs to the last "@". Where
+        # that "@" could as well be in a query, neither side of it is safe to show.
+        user = re.match(r"[^/?#]*:.*@|[^/?#]*@", rest, flags=re.DOTALL)
+        if user:
+            rest = "" if re.search(r"\?.*=", user[0]) else rest[user.end() :]
+        links.append(protocol + slashes + re.split(r"[?#]", rest)[0])
     return "::".join(links)
 
 
