@@ -11,6 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from lightning_perfkit.npu._hardware import Devices, device_indices, require_npu
 from perfkit.errors import PerfKitError
@@ -103,6 +104,14 @@ class NPUDDPStrategy(_Bound, DDPStrategy):
 
     def determine_ddp_device_ids(self) -> None:
         """Given ids, Lightning opens a CUDA stream. DDP needs none: batches are already moved."""
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """A mean is a sum and a division: not every release of torch_npu has `ReduceOp.AVG`."""
+        is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
+        if not (is_mean and isinstance(tensor, torch.Tensor) and dist.is_initialized()):
+            return super().reduce(tensor, group, reduce_op)
+        total = super().reduce(tensor, group, "sum")
+        return total.copy_(total / dist.get_world_size(group))
 
     def _register_ddp_hooks(self) -> None:
         """Lightning drops the user's communication hook on any device but CUDA."""

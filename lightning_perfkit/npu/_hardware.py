@@ -35,7 +35,8 @@ def device_indices(devices: Devices, visible: int) -> list[int]:
     """Read `devices` as Lightning does for GPUs: 2 or "2" is a count, [2] or "2," an index."""
     wanted = _from_text(devices) if isinstance(devices, str) else devices
     if type(wanted) is int:
-        wanted = range(visible if wanted == -1 else wanted)
+        # One index too many is enough to refuse a count of any size.
+        wanted = range(visible if wanted == -1 else min(wanted, visible + 1))
     if (
         not isinstance(wanted, Sequence)
         or not wanted

@@ -13,7 +13,7 @@ from lightning_perfkit.npu._hardware import Devices, device_indices, require_npu
 from lightning_perfkit.npu._namespace import choose_namespace
 from perfkit.errors import PerfKitError
 
-# No "64-true": Ascend's kernels have next to no float64.
+# No "64-true": torch_npu does not support float64.
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 _SHORT_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 

@@ -236,4 +236,5 @@ def device_module():
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         amp=types.SimpleNamespace(GradScaler=functools.partial(torch.amp.GradScaler, "npu")),
     )
+    module.random = module
     return module

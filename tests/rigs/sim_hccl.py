@@ -38,6 +38,8 @@ class ProcessGroupHCCL(dist.ProcessGroup):
 
     def allreduce(self, tensors, opts=None):
         options = opts or dist.AllreduceOptions()
+        if options.reduceOp == dist.ReduceOp.AVG:
+            raise RuntimeError("Cannot use ReduceOp.AVG with HCCL")
         return self._run(tensors, self._gloo.allreduce, _host_views(tensors), options)
 
     def broadcast(self, tensors, opts):

@@ -8,6 +8,9 @@ It changes torch for good, so use it in a child process, before importing a fram
     sim.kernel(0.05)              # returns at once
     x.sum().item()                # waits 50 ms, and adds one entry to sim.syncs
 
+`Accelerator()` and `transformers.Trainer` then pick it by themselves; Lightning needs
+`Trainer(**lightning_perfkit.npu.trainer_args())`. sim_checks.py runs many checks in one child.
+
 Values are computed at once, on the CPU. Only time is simulated: each stream keeps the moment, on
 `time.perf_counter`, at which its queued work ends, and that moment runs ahead of the host.
 
@@ -43,6 +46,7 @@ Several ranks
     the compute stream waits only at the end. So plant a straggler with `sim.kernel`: one planted
     with `time.sleep` blocks its peers' hosts too, which real HCCL would not.
     A process has one device: whichever index is current, its tensors say "npu:0".
+    `ReduceOp.AVG` is refused, as some releases of torch_npu refuse it.
 
 Limits: pinning is only a label; a missing wait between streams gives the right values anyway;
 random ops draw from the CPU's generator; an exception inside backward aborts the process. It shows
@@ -72,5 +76,7 @@ def install(devices=1):
         torch_npu.__path__ = []
         torch_npu.__version__ = torch.__version__
         # Another rig may have put the real profiler there already.
-        sys.modules.setdefault("torch_npu", torch_npu).npu = torch.npu
+        torch_npu = sys.modules.setdefault("torch_npu", torch_npu)
+        torch_npu.npu = torch.npu
+        torch_npu.npu_fusion_attention = None  # transformers imports the name.
     return sim
