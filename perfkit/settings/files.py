@@ -159,7 +159,7 @@ class _Section(Mapping[str, Any]):
     def __init__(self, node: yaml.MappingNode, depth: int) -> None:
         self._depth = depth
         self._entries: dict[str, list[tuple[yaml.Node, yaml.Node]]] = {}
-        bases = []
+        bases: list[yaml.Node] = []
         for key, value in node.value:
             if key.tag == f"{_YAML_TAG}merge":
                 bases += value.value if isinstance(value, yaml.SequenceNode) else [value]
