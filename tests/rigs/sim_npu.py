@@ -48,9 +48,10 @@ Several ranks
     A process has one device: whichever index is current, its tensors say "npu:0".
     `ReduceOp.AVG` is refused, as some releases of torch_npu refuse it.
 
-Limits: pinning is only a label; a missing wait between streams gives the right values anyway;
-random ops draw from the CPU's generator; an exception inside backward aborts the process. It shows
-nothing about real bandwidth, the cost of real events, HCCL or CANN.
+Limits: pinning is only a label, so DDP's `find_unused_parameters`, which pins from C++, fails; a
+missing wait between streams gives the right values anyway; random ops draw from the CPU's
+generator; an exception inside backward may abort the process. It shows nothing about real
+bandwidth, the cost of real events, HCCL or CANN.
 """
 
 import importlib.machinery
