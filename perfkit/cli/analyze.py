@@ -13,6 +13,9 @@ def command(
         Path,
         typer.Argument(help="A run folder, a Kineto trace, Ascend output, or a folder of those."),
     ],
+    attempt: Annotated[
+        int | None, typer.Option(help="Of a run: an attempt other than the latest.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show compute, communication, idle time and top kernels in traces, by rank and step."""
@@ -21,7 +24,7 @@ def command(
     from perfkit.output.traces import print_traces
 
     with progress("Reading traces") as update:
-        summary = analyze_traces(path, update)
+        summary = analyze_traces(path, update, attempt=attempt)
     if as_json:
         print_json(summary)
     else:

@@ -26,6 +26,8 @@ _FIGURES_WIDTH = 26
 
 
 def print_traces(summary: dict[str, Any], console: Console) -> None:
+    for note in summary["notes"]:
+        console.print(printable(note), style="yellow", soft_wrap=True)
     for rank in summary["ranks"]:
         title = "Rank not stated" if rank["rank"] is None else f"Rank {rank['rank']}"
         console.print(title, style="bold")

@@ -9,6 +9,7 @@ from typing import Any
 
 from perfkit.analysis.traces.find import find_traces, read_trace
 from perfkit.analysis.traces.model import Totals, Trace
+from perfkit.analysis.traces.run import find_in_run, is_run
 from perfkit.analysis.traces.summary import summarize_steps, top
 from perfkit.errors import PerfKitError
 
@@ -17,26 +18,34 @@ __all__ = ["analyze_traces"]
 Progress = Callable[[float, float], None]
 
 
-def analyze_traces(path: str | Path, progress: Progress | None = None) -> dict[str, Any]:
+def analyze_traces(
+    path: str | Path, progress: Progress | None = None, *, attempt: int | None = None
+) -> dict[str, Any]:
     """Summarize the traces at `path`, for each rank and step.
 
-    `progress` is called with the bytes read so far and the bytes to read in all.
+    `progress` is called with the bytes read so far and the bytes to read in all. Of a run
+    folder, the latest attempt is read unless `attempt` names another.
     """
     try:
-        return _analyze(_locate(Path(path)), progress or (lambda done, total: None))
+        paths, notes = _locate(Path(path).expanduser(), attempt)
+        return {"ranks": _analyze(paths, progress or (lambda done, total: None)), "notes": notes}
     except OSError as error:
         raise PerfKitError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
-def _locate(path: Path) -> list[Path]:
+def _locate(path: Path, attempt: int | None) -> tuple[list[Path], list[str]]:
+    if is_run(path):
+        return find_in_run(path, attempt)
+    if attempt is not None:
+        raise PerfKitError(f"{path} is not a run folder, so it has no attempt {attempt}")
     if found := list(find_traces(path)):
-        return found
+        return found, []
     raise PerfKitError(
         f"no trace in {path}: expected Kineto .json or .json.gz files, or Ascend output folders"
     )
 
 
-def _analyze(paths: list[Path], progress: Progress) -> dict[str, Any]:
+def _analyze(paths: list[Path], progress: Progress) -> list[dict[str, Any]]:
     sizes = [path.stat().st_size for path in paths]
     done_bytes, total_bytes = 0, sum(sizes)
 
@@ -52,7 +61,7 @@ def _analyze(paths: list[Path], progress: Progress) -> dict[str, Any]:
         done_bytes += size_bytes
         on_read(0)
     in_order = sorted(ranks.values(), key=lambda entry: (entry.rank is None, entry.rank or 0))
-    return {"ranks": [entry.as_dict() for entry in in_order]}
+    return [entry.as_dict() for entry in in_order]
 
 
 @dataclass

@@ -1,0 +1,59 @@
+"""What a window needs from a profiler, and how it keeps clear of the user's own."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+
+class Unavailable(Exception):
+    """A window cannot open, or has left no trace. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    note: str | None = None
+
+
+class Backend(Protocol):
+    """One profiler session. All calls are on the training thread.
+
+    The order is `prepare`, `start`, then `save`; `discard` may follow either of the first two.
+    Back ends mark no steps: their own schedules count from 0 and cannot be changed once running.
+    """
+
+    #: Whether `save` can take back the marker of a step that never finished.
+    can_unmark: bool
+    #: Whether steps and phases show in the trace only if they are also given as native ranges.
+    needs_native_ranges: bool
+    #: The class and the name of the method through which another such profiler would begin.
+    rival_entry: tuple[type, str]
+
+    def prepare(self) -> None: ...
+    def start(self) -> None: ...
+    def save(self, unfinished_marker: str | None) -> Saved: ...
+    def discard(self) -> None: ...
+
+
+def instances(cls: type) -> list[Any]:
+    """Every live object of a class. Profilers keep no register, and one in warm-up sets no flag."""
+    holders = gc.get_referrers(cls, *cls.__subclasses__())
+    return [holder for holder in holders if issubclass(type(holder), cls)]
+
+
+def call_before(cls: type, method: str, callback: Callable[[], object]) -> Callable[[], None]:
+    """Run `callback` before each call of a method, until the returned function is called."""
+    original = getattr(cls, method)
+
+    @functools.wraps(original)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return original(*args, **kwargs)
+
+    setattr(cls, method, announced)
+    return lambda: setattr(cls, method, original)

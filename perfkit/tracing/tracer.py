@@ -1,0 +1,162 @@
+"""The part of a run that opens and closes trace windows."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from pathlib import Path
+
+from perfkit.devices.ranges import native_ranges
+from perfkit.errors import PerfKitError
+from perfkit.recording.part import Host, Part
+from perfkit.settings import TraceWindow
+from perfkit.tracing.backend import Unavailable
+from perfkit.tracing.capture import Capture, record_outcome
+from perfkit.tracing.plan import PART, Plan
+from perfkit.tracing.ranges import NamedRanges
+from perfkit.tracing.schedule import trace_schedule
+from perfkit.tracing.triggers import PERIOD_S, Triggers, check_ranks
+
+_NPU_ONLY = ("level", "export", "data_simplification")
+_NEVER = sys.maxsize
+
+
+class Tracer(Part):
+    """Raises `PerfKitError` when built, if a window names a rank or folder that cannot be."""
+
+    name = PART
+    period_s = PERIOD_S
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        windows = [_checked(window, host) for window in host.settings.trace]
+        scheduled = [window for window in windows if window.scheduled]
+        plans = [Plan(number, "schedule", window) for number, window in enumerate(scheduled, 1)]
+        #: Plans on their way to the training thread.
+        self._inbox = deque(plans)
+        self._triggers = Triggers(host, plans, windows, self._deliver)
+        #: Any rank's windows that are not over, and this rank's that have not opened.
+        self._ahead: list[Plan] = []
+        self._waiting: list[Plan] = []
+        self._capture: Capture | None = None
+        self._native: NamedRanges | None = None
+        self._next_step = _NEVER
+        self._running = False
+
+    def begin(self, step: int) -> None:
+        host = self._host
+        if host.rank == 0:
+            _note_settings(host)
+        if host.settings.ranges and (native := native_ranges(host.device)):
+            self._native = NamedRanges(host, PART, native)
+            self._native.attach()
+        for plan in list(self._inbox):
+            if trace_schedule(plan.window.start, plan.window.end, first_step=step) is None:
+                self._inbox.remove(plan)
+                self._record(plan, "not_reached", reason=f"the run resumed at step {step}")
+            else:
+                self._record(plan, "planned")
+        self._running = True
+        self.between_steps(step)
+
+    def between_steps(self, step: int) -> None:
+        if step < self._next_step and not self._inbox:
+            return
+        done = False
+        try:
+            with self._host.booked_to("profiling"):
+                self._advance(step)
+            done = True
+        finally:
+            if not done:  # No later call will come, and a profiler left running fills the memory.
+                self.release()
+
+    def tick(self) -> None:
+        if self._running:
+            self._triggers.poll()
+
+    def end(self) -> None:
+        self._running = False
+        done = self._host.step
+        reason = f"training ended after {done} step{'' if done == 1 else 's'}"
+        if self._capture and self._capture.is_open:
+            self._capture.finish(reason)
+        for plan in [*self._waiting, *self._inbox]:
+            self._record(plan, "not_reached", reason=reason)
+        self._waiting.clear()
+        self._inbox.clear()
+
+    def release(self) -> None:
+        if self._native:
+            self._native.detach()
+        if self._capture:
+            self._capture.abandon()
+
+    def _deliver(self, plan: Plan) -> None:
+        self._record(plan, "planned")
+        self._inbox.append(plan)
+
+    def _record(self, plan: Plan, status: str, **details: str) -> None:
+        if plan.includes(self._host.rank):
+            record_outcome(self._host, plan, status, **details)
+
+    def _advance(self, step: int) -> None:
+        while self._inbox:
+            plan = self._inbox.popleft()
+            self._ahead.append(plan)
+            if plan.includes(self._host.rank):
+                self._waiting.append(plan)
+                self._waiting.sort(key=lambda plan: plan.window.start)
+        if self._capture and self._capture.is_open:
+            self._capture.advance(step)
+        while self._waiting and self._waiting[0].window.start - 1 <= step:
+            if self._capture and self._capture.is_open:
+                break  # A window that follows another at once goes without a warm-up.
+            self._open(self._waiting.pop(0), step)
+        # One rank's profiler and export slow its peers too, so every rank leaves these steps out.
+        if any(plan.disturbs(step) for plan in self._ahead):
+            self._host.leave_out(step)
+        self._ahead = [plan for plan in self._ahead if plan.end is None or step < plan.end]
+        self._next_step = min((plan.window.start - 1 for plan in self._ahead), default=_NEVER)
+
+    def _open(self, plan: Plan, step: int) -> None:
+        if plan.end is not None and step >= plan.end:
+            self._record(plan, "not_reached", reason=f"this rank heard of it only at step {step}")
+            return
+        try:
+            self._capture = Capture(self._host, plan)
+        except (Unavailable, OSError) as error:
+            self._ahead.remove(plan)
+            self._record(plan, "refused", reason=str(error))
+        else:
+            self._capture.advance(step)
+
+
+def _checked(window: TraceWindow, host: Host) -> TraceWindow:
+    """The window with its folder made absolute, in case the job changes directory."""
+    check_ranks(window, host.world_size)
+    if window.dir is None:
+        return window
+    folder = Path(os.path.abspath(os.path.expanduser(window.dir)))
+    if window.ranks is None or host.rank in window.ranks:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise PerfKitError(f"trace: dir: {nearest} is not a folder that can be written to")
+    return window.model_copy(update={"dir": str(folder)})
+
+
+def _note_settings(host: Host) -> None:
+    windows, kind = host.settings.trace, host.device.kind
+    if any(window.scheduled and window.end < 0 for window in windows):
+        host.note(
+            "A trace window runs to the end of training. The trace grows in memory with every "
+            "step and can reach many gigabytes; set trace.end to bound it.",
+            warning=True,
+        )
+    defaults = TraceWindow()
+    ignored = [n for n in _NPU_ONLY if any(getattr(w, n) != getattr(defaults, n) for w in windows)]
+    if ignored and kind != "npu":
+        host.note(f"Trace settings for NPUs only are ignored on {kind}: {', '.join(ignored)}.")
+    if host.settings.ranges and native_ranges(host.device) is None:
+        host.note(f"`ranges` has no effect on {kind}, which has neither NVTX nor mstx.")

@@ -1,0 +1,122 @@
+"""A run that a test steps by hand, so the tracer meets exact orders of events and step times."""
+
+import gzip
+import json
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from perfkit.analysis.windows import describe_windows
+from perfkit.devices import get_device
+from perfkit.runs.layout import RunFolder
+from perfkit.settings import Settings
+from perfkit.tracing.tracer import Tracer
+
+
+class Board(dict):
+    delay_s = 0.5
+    read = dict.get
+
+    def post(self, key, value):
+        self[key] = json.loads(json.dumps(value))
+
+
+class Run:
+    other_profiler = None
+    in_validation = False
+
+    def __init__(self, path, *, device="cpu", rank=0, world_size=1, board=None, **settings):
+        path.mkdir(parents=True, exist_ok=True)
+        self.path, self.rank, self.world_size = path, rank, world_size
+        self.settings, self.device = Settings(**settings), get_device(device)
+        self.board = Board() if board is None else board
+        self.phase_listeners, self.timer_listeners, self.recent_steps = [], [], []
+        self.lines, self.notes, self.left_out = [], [], set()
+        self._phases = ["other"]
+        self.tracer = Tracer(self)
+
+    def run_folder(self, wait_s=0):
+        return RunFolder(self.path, 1)
+
+    def write(self, kind, /, **fields):
+        self.lines.append(json.loads(json.dumps(fields)))
+
+    def note(self, message, *, warning=False):
+        self.notes.append(message)
+
+    def leave_out(self, step):
+        self.left_out.add(step)
+
+    def guarded(self, part, function):
+        return function
+
+    @contextmanager
+    def booked_to(self, phase):
+        self._phases.append(phase)
+        self._announce()
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._announce()
+
+    def _announce(self):
+        for listener in self.phase_listeners:
+            listener(self._phases[-1])
+
+    @contextmanager
+    def timer(self, name):
+        with ExitStack() as stack:
+            for listener in self.timer_listeners:
+                stack.enter_context(listener(name))
+            yield
+
+    def begin(self, step=0):
+        self.step = step
+        self.tracer.begin(step)
+        return self
+
+    def train(self, steps, step_s=1.0):
+        for _ in range(steps):
+            with self.booked_to("data"):
+                pass
+            with self.booked_to("optimizer"), self.booked_to("forward"):  # noqa: SIM117
+                with self.timer(f"work {self.step}"):
+                    torch.ones(2).sum()
+            if self.step not in self.left_out:
+                self.recent_steps.append((self.step, step_s))
+            self.step += 1
+            self.tracer.between_steps(self.step)
+        return self
+
+    def end(self):
+        with self.booked_to("data"):  # The fetch that finds no more data.
+            pass
+        self.tracer.end()
+        self.tracer.release()
+        return self
+
+    @property
+    def windows(self):
+        return describe_windows({self.rank: self.lines})
+
+
+def trace_of(path):
+    return json.loads(gzip.decompress(path.read_bytes()))
+
+
+def ranges_in(path):
+    return [e for e in trace_of(path)["traceEvents"] if e.get("cat") == "user_annotation"]
+
+
+def numbers(names, prefix="ProfilerStep#"):
+    return sorted(int(name.removeprefix(prefix)) for name in names if name.startswith(prefix))
+
+
+def steps_in(path):
+    """The marked steps, having checked that each marker holds its own step's timer and no other."""
+    ranges = ranges_in(path)
+    for marker in (event for event in ranges if event["name"].startswith("ProfilerStep#")):
+        inside = [e["name"] for e in ranges if 0 <= e["ts"] - marker["ts"] <= marker["dur"]]
+        assert set(numbers(inside, "work ")) == set(numbers([marker["name"]]))
+    return numbers(event["name"] for event in ranges)
