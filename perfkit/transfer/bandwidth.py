@@ -6,6 +6,7 @@ from figures that all ranks have exchanged, never from one rank's own clock or m
 
 from __future__ import annotations
 
+import math
 import socket
 import statistics
 import time
@@ -69,7 +70,7 @@ def measure_bandwidth(
         kinds: Any of h2d, d2h, d2d, host_copy, all_reduce and all_gather. All by default.
         device: By default the current accelerator, or the CPU.
         sizes: Payloads, in bytes or like "64MiB". By default a sweep, cut short on a slow link.
-        repeats: Timed runs of each size, after one to warm up. By default 9, or down to 3.
+        repeats: Timed runs of each size, after one to warm up. By default 9, or 3 if time is short.
         dtype: The buffers' element type.
         progress: Called with the work done and the total.
     """
@@ -132,7 +133,7 @@ class _Sweep:
         rows: list[dict[str, Any]] = []
         if self._request.sizes_bytes:
             for size_bytes in self._request.sizes_bytes:
-                row = self._measure(probe, size_bytes, self._request.repeats or _REPEATS)
+                row = self._measure(probe, size_bytes, math.inf)
                 if isinstance(row, str):
                     self._skip(probe, row)
                 else:
@@ -146,19 +147,17 @@ class _Sweep:
     def _default_sweep(self, probe: Probe, probes_left: int) -> list[dict[str, Any]]:
         spent_s = self._spent_s()
         deadline_s = spent_s + (_TIME_LIMIT_S - spent_s) / probes_left
-        pilot = self._measure(probe, _PILOT_BYTES, self._request.repeats or _MIN_REPEATS)
+        pilot = self._measure(probe, _PILOT_BYTES, -math.inf)
         if isinstance(pilot, str):
             self._skip(probe, pilot)
             return []
         rows = [pilot]
         for size_bytes in _SWEEP_BYTES:
             call_s = size_bytes / (rows[-1]["max_gb_per_s"] * 1e9)
-            affordable = int((deadline_s - self._spent_s()) / call_s) - 1  # One call warms up.
+            calls = 1 + (self._request.repeats or _MIN_REPEATS)
             row: dict[str, Any] | str = f"{format_bytes(size_bytes)} would take too long"
-            if affordable >= _MIN_REPEATS:
-                # Half of what is left, so that the next size may still have its turn.
-                repeats = max(_MIN_REPEATS, min(_REPEATS, affordable // 2))
-                row = self._measure(probe, size_bytes, self._request.repeats or repeats)
+            if self._spent_s() + calls * call_s < deadline_s:
+                row = self._measure(probe, size_bytes, deadline_s)
             if isinstance(row, str):
                 variant = {True: " (pinned)", False: " (pageable)", None: ""}[probe.pinned]
                 self._notes.append(f"The sweep of {probe.kind}{variant} ended early: {row}.")
@@ -166,7 +165,7 @@ class _Sweep:
             rows.append(row)
         return rows[1:] or rows
 
-    def _measure(self, probe: Probe, size_bytes: int, repeats: int) -> dict[str, Any] | str:
+    def _measure(self, probe: Probe, size_bytes: int, deadline_s: float) -> dict[str, Any] | str:
         """One size's figures, or the reason why there are none."""
         size_bytes = probe.payload_bytes(size_bytes, self._request.dtype)
         if reason := self._any_rank(self._lack_of_memory(probe, size_bytes)):
@@ -178,10 +177,25 @@ class _Sweep:
             reason = f"{format_bytes(size_bytes)} could not be allocated ({first_line})"
         if reason := self._any_rank(reason):  # Also starts the ranks together.
             return reason
-        times_s = self._gather(time_calls_s(probe.device, call, 1 + repeats)[1:])
+        times_s = self._time(probe.device, call, deadline_s)
         if min(map(min, times_s)) <= 0:
             return f"{format_bytes(size_bytes)} is too quick for the clock to time"
         return _row(probe, size_bytes, self._request.dtype, times_s)
+
+    def _time(
+        self, device: Device, call: Callable[[], object], deadline_s: float
+    ) -> list[list[float]]:
+        """Each rank's repeats: the fewest that will do, and the rest if they are cheap enough."""
+
+        def batch(repeats: int) -> list[list[float]]:
+            return self._gather(time_calls_s(device, call, 1 + repeats)[1:])  # One warms up.
+
+        times_s = batch(self._request.repeats or _MIN_REPEATS)
+        rest = _REPEATS - _MIN_REPEATS
+        rest_s = (1 + rest) * max(map(statistics.median, times_s))
+        if self._request.repeats or self._spent_s() + rest_s > deadline_s:
+            return times_s
+        return [first + more for first, more in zip(times_s, batch(rest), strict=True)]
 
     def _lack_of_memory(self, probe: Probe, size_bytes: int) -> str | None:
         free = {"device": free_bytes(probe.device)}

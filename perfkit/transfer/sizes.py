@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 import re
 
@@ -23,6 +24,9 @@ def parse_bytes(name: str, size: float | str) -> int:
     return round(value)
 
 
-def format_bytes(size_bytes: float) -> str:
+def format_bytes(size_bytes: float, *, round_up: bool = False) -> str:
+    """Four digits. Round up a size that the reader may pass back as a budget."""
     power = min(max(int(size_bytes).bit_length() - 1, 0) // 10, len(_PREFIXES))
-    return f"{size_bytes / 1024**power:.4g} {_PREFIXES[power - 1] + 'i' if power else ''}B"
+    digits = decimal.Context(4, decimal.ROUND_CEILING if round_up else decimal.ROUND_HALF_EVEN)
+    number = float(digits.create_decimal(size_bytes / 1024**power))
+    return f"{number:g} {_PREFIXES[power - 1] + 'i' if power else ''}B"
