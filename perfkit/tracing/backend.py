@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import gc
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,16 +42,3 @@ def instances(cls: type) -> list[Any]:
     """Every live object of a class. Profilers keep no register, and one in warm-up sets no flag."""
     holders = gc.get_referrers(cls, *cls.__subclasses__())
     return [holder for holder in holders if issubclass(type(holder), cls)]
-
-
-def call_before(cls: type, method: str, callback: Callable[[], object]) -> Callable[[], None]:
-    """Run `callback` before each call of a method, until the returned function is called."""
-    original = getattr(cls, method)
-
-    @functools.wraps(original)
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return original(*args, **kwargs)
-
-    setattr(cls, method, announced)
-    return lambda: setattr(cls, method, original)

@@ -10,7 +10,8 @@ from typing import Any
 
 from perfkit.devices.ranges import OpenRange, native_ranges
 from perfkit.recording.part import Host
-from perfkit.tracing.backend import Backend, Unavailable, call_before
+from perfkit.recording.patches import Function, Patches
+from perfkit.tracing.backend import Backend, Unavailable
 from perfkit.tracing.npu_backend import NpuBackend
 from perfkit.tracing.plan import PART, Plan
 from perfkit.tracing.ranges import NamedRanges, recorded_range
@@ -63,21 +64,28 @@ class Capture:
         self._marker: list[Callable[[], object]] = []
         self._undo = ExitStack()
         self._backend.prepare()
-        give_way = host.guarded(PART, self._give_way)
-        self._undo.callback(call_before(*self._backend.rival_entry, give_way))
+        patches = Patches()
+        patches.wrap(*self._backend.rival_entry, self._after_giving_way)
+        self._undo.callback(patches.undo)
 
     def advance(self, step: int) -> None:
         """The step before has finished, and `step` begins."""
-        if self._first_step is not None and not self._marker:
-            self._mark(self._step)
-        self._step = step
+        self.reach(step)
         if self.plan.end is not None and step >= self.plan.end:
-            self._mark(None)
             self.finish(f"the step count jumped to {step}")
         elif step >= self.plan.window.start:
             if self._first_step is None:
                 self._start()
-            self._mark(step if self._backend.can_unmark else None)
+            if self._backend.can_unmark:
+                self._mark(step)
+
+    def reach(self, step: int) -> None:
+        """Every step before `step` has finished."""
+        if self._first_step is not None and step > self._step:
+            if not self._marker:
+                self._mark(self._step)
+            self._mark(None)
+        self._step = step
 
     def finish(self, reason: str) -> None:
         """Save the steps that have finished. `reason` says why, if they are not all of them."""
@@ -144,6 +152,13 @@ class Capture:
             if step is not None:
                 self._marker = [open_range(_marker_name(step)) for open_range in self._openers]
 
+    def _after_giving_way(self, begin_rival: Function) -> Function:
+        def begin(*args: Any, **kwargs: Any) -> Any:
+            self._host.guarded(PART, self._give_way)()
+            return begin_rival(*args, **kwargs)
+
+        return begin
+
     def _give_way(self) -> None:
         if self.is_open and threading.current_thread() is self._thread:
             with self._host.booked_to("profiling"):
@@ -156,5 +171,5 @@ def _marker_name(step: int) -> str:
 
 def _backend(host: Host, plan: Plan, stem: Path) -> Backend:
     if host.device.kind == "npu":
-        return NpuBackend(plan.window, stem, host.rank, host.world_size)
+        return NpuBackend(plan.window, stem, host.rank, host.world_size, host.settings.ranges)
     return TorchBackend(plan.window, host.device, stem, host.rank, host.world_size)

@@ -29,10 +29,13 @@ _PARSE_LATER = "raw data only; parse it with torch_npu.profiler.profiler.analyse
 class NpuBackend:
     can_unmark = False
 
-    def __init__(self, options: TraceWindow, stem: Path, rank: int, world_size: int) -> None:
+    def __init__(
+        self, options: TraceWindow, stem: Path, rank: int, world_size: int, ranges: bool
+    ) -> None:
         self._api = _profiler_module()
         self.rival_entry: tuple[type, str] = (self._api.profile, "start")
         self.needs_native_ranges = options.level == "level_none" or not options.with_cpu
+        self._collect_mstx = ranges or self.needs_native_ranges
         self._options, self._stem = options, stem
         self._place = json.dumps({"rank": rank, "world_size": world_size})
         self._staging: Path | None = None
@@ -73,7 +76,7 @@ class NpuBackend:
             aic_metrics=getattr(api.AiCMetrics, metrics),
             export_type=[getattr(api.ExportType, form.capitalize()) for form in options.export],
             data_simplification=options.data_simplification,
-            mstx=True,
+            mstx=self._collect_mstx,
         )
 
     def start(self) -> None:

@@ -7,6 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,4 +76,5 @@ def serve(run: RunFolder, decide: Callable[[Any], dict[str, Any]]) -> None:
             answer = decide(json.loads(data))
         except ValueError as error:
             answer = {"refused": str(error)}
-        _write(path.with_suffix(".answer"), answer)
+        with suppress(OSError):  # The command then reports that no answer came.
+            _write(path.with_suffix(".answer"), answer)

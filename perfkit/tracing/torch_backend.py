@@ -25,7 +25,7 @@ def is_profiling() -> bool:
     """Whether a torch profiler is recording, warming up, or waiting on its schedule."""
     sessions = instances(torch.autograd.profiler.profile)
     return (
-        torch.autograd._profiler_enabled()
+        torch._C._autograd._profiler_enabled()
         or any(getattr(s, "entered", False) and s.kineto_results is None for s in sessions)
         or any(getattr(p, "step_rec_fn", None) for p in instances(torch.profiler.profile))
     )

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import deque
-from pathlib import Path
 
 from perfkit.devices.ranges import native_ranges
-from perfkit.errors import PerfKitError
 from perfkit.recording.part import Host, Part
 from perfkit.settings import TraceWindow
 from perfkit.tracing.backend import Unavailable
 from perfkit.tracing.capture import Capture, record_outcome
+from perfkit.tracing.checks import absolute, check_windows
 from perfkit.tracing.plan import PART, Plan
 from perfkit.tracing.ranges import NamedRanges
 from perfkit.tracing.schedule import trace_schedule
-from perfkit.tracing.triggers import PERIOD_S, Triggers, check_ranks
+from perfkit.tracing.triggers import PERIOD_S, Triggers
 
 _NPU_ONLY = ("level", "export", "data_simplification")
 _NEVER = sys.maxsize
@@ -30,7 +28,8 @@ class Tracer(Part):
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        windows = [_checked(window, host) for window in host.settings.trace]
+        check_windows(host.settings.trace, host.rank, host.world_size)
+        windows = [_anchored(window) for window in host.settings.trace]
         scheduled = [window for window in windows if window.scheduled]
         plans = [Plan(number, "schedule", window) for number, window in enumerate(scheduled, 1)]
         #: Plans on their way to the training thread.
@@ -81,6 +80,7 @@ class Tracer(Part):
         done = self._host.step
         reason = f"training ended after {done} step{'' if done == 1 else 's'}"
         if self._capture and self._capture.is_open:
+            self._capture.reach(done)
             self._capture.finish(reason)
         for plan in [*self._waiting, *self._inbox]:
             self._record(plan, "not_reached", reason=reason)
@@ -133,17 +133,9 @@ class Tracer(Part):
             self._capture.advance(step)
 
 
-def _checked(window: TraceWindow, host: Host) -> TraceWindow:
+def _anchored(window: TraceWindow) -> TraceWindow:
     """The window with its folder made absolute, in case the job changes directory."""
-    check_ranks(window, host.world_size)
-    if window.dir is None:
-        return window
-    folder = Path(os.path.abspath(os.path.expanduser(window.dir)))
-    if window.ranks is None or host.rank in window.ranks:
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise PerfKitError(f"trace: dir: {nearest} is not a folder that can be written to")
-    return window.model_copy(update={"dir": str(folder)})
+    return window.model_copy(update={"dir": absolute(window.dir)}) if window.dir else window
 
 
 def _note_settings(host: Host) -> None:

@@ -10,6 +10,7 @@ from perfkit.errors import PerfKitError
 from perfkit.recording.part import Host
 from perfkit.settings import TraceWindow, values
 from perfkit.tracing import requests
+from perfkit.tracing.checks import check_windows
 from perfkit.tracing.plan import Plan
 from perfkit.tracing.slowdown import SlowdownDetector
 
@@ -28,13 +29,6 @@ _PACE_STEPS = 10
 _UNKNOWN_STEP_S = 0.1
 # The step under way, the warm-up, and one for a peer that is a step ahead.
 _FEWEST_STEPS_AHEAD = 3
-
-
-def check_ranks(window: TraceWindow, world_size: int) -> None:
-    if window.ranks and max(window.ranks) >= world_size:
-        raise PerfKitError(
-            f"trace: ranks: there is no rank {max(window.ranks)} in a job of {world_size} rank(s)"
-        )
 
 
 class Triggers:
@@ -104,7 +98,7 @@ class Triggers:
         fields = {**options.model_dump(exclude_none=True), **changes, "on_slowdown": False}
         start = self._first_free(self._host.step + self._steps_of_notice(), steps)
         window = TraceWindow(**{**fields, "start": start, "end": start + max(steps, 0)})
-        check_ranks(window, self._host.world_size)
+        check_windows([window], self._host.rank, self._host.world_size)
         self._last_number += 1
         self._plans.append(Plan(self._last_number, trigger, window))
         self._deliver(self._plans[-1])

@@ -101,7 +101,7 @@ class Native:
     def call(self, name):
         self.sessions[-1].calls.append(name)
 
-    def range_start(self, name, domain):
+    def range_start(self, name, *where):
         self.mstx.append(name)
         if self.recording:
             self.sessions[-1].mstx.append(name)
@@ -157,9 +157,14 @@ def install(version):
     )
     sys.modules["torch_npu.npu"] = torch.npu
     _module("torch_npu.npu", source / "npu", _lazy_init=lambda: None)
+    _module("torch_npu.npu.streams", Stream=torch.npu.Stream)
+    for name in ("stream_id", "device_index", "device_type"):
+        if not hasattr(torch.npu.current_stream(), name):
+            setattr(torch.npu.Stream, name, 0)
     _module("torch_npu._C")
     _module(
         "torch_npu._C._mstx",
+        _range_start=native.range_start,
         _range_start_on_host=native.range_start,
         _range_end=lambda range_id, domain: native.open_mstx.remove(range_id),
     )

@@ -27,7 +27,7 @@ def main(version, folder):
         seen[name] = {
             "windows": run.windows,
             "sessions": [dataclasses.asdict(session) for session in native.sessions],
-            "mstx": native.mstx,
+            "mstx": list(native.mstx),
         }
 
     multiprocessing.set_start_method("spawn")

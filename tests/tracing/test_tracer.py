@@ -85,6 +85,14 @@ def test_training_that_ends_before_the_first_traced_step_leaves_no_file(steps, t
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_last_step_that_no_fetch_follows_is_captured(tmp_path):
+    run = Run(tmp_path, trace={"end": 2}).begin().train(1)
+    with run.timer("work 1"):
+        run.step += 1
+    assert captured(run.end()) == [[0, 1]]
+    assert messages(run) == ["2 of 2 steps captured"]
+
+
 def test_a_killed_job_still_tells_of_its_window(tmp_path):
     assert "killed" in messages(Run(tmp_path, trace={"start": 5}).begin())[0]
 

@@ -12,12 +12,14 @@ from perfkit.runs.reader import read_run
 
 
 def is_run(path: Path) -> bool:
-    return path.is_dir() and latest_attempt(path) > 0
+    """A folder of runs counts: it stands for the newest, as in every other command."""
+    return path.is_dir() and any(map(latest_attempt, (path, *filter(Path.is_dir, path.iterdir()))))
 
 
 def find_in_run(path: Path, attempt: int | None) -> tuple[list[Path], list[str]]:
     """The traces, and a note on each that is missing or holds less than was asked for."""
     run = read_run(path, attempt)
+    path = Path(run.path)
     found: list[Path] = []
     notes = []
     for window in describe_windows({rank.rank: rank.of_kind("trace") for rank in run.ranks}):
