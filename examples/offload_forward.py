@@ -14,8 +14,8 @@ import time
 import torch
 from torch import nn
 
+from perfkit import Offloader
 from perfkit.transfer.bandwidth import measure_bandwidth
-from perfkit.transfer.offloader import Offloader
 from perfkit.transfer.planning import plan_offload
 
 

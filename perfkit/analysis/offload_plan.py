@@ -56,7 +56,7 @@ def plan(
     else:
         streamed = problem.search()
     steps = list(problem.schedule(streamed))
-    by_index = {step.index: step for step in steps}
+    by_index = {step.module: step for step in steps}
     kept_bytes = fixed_bytes + sum(problem.weights) - problem.size_bytes(streamed)
     return {
         "budget_bytes": budget_bytes,
@@ -82,7 +82,7 @@ def plan(
 
 
 class _Step(NamedTuple):
-    index: int
+    module: int
     #: The module before whose forward this one's copy is started.
     issued: int
     in_flight_bytes: int

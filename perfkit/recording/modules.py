@@ -28,8 +28,8 @@ _NAMES_IN_A_NOTE = 5
 class _Match:
     name: str
     module: nn.Module
-    #: The nearest matched module that holds this one.
-    inside: str | None
+    #: The matched modules that hold this one, nearest first.
+    inside: tuple[str, ...]
     compiled: bool
 
 
@@ -119,7 +119,7 @@ class ModuleTimers(Part):
             rows.append(
                 {
                     "name": match.name,
-                    "inside": match.inside if match.inside in self._called else None,
+                    "inside": next((name for name in match.inside if name in self._called), None),
                     "parameter_bytes": _size_bytes(own),
                     "shared_bytes": _size_bytes(p for p in own if own[p] < uses[p]),
                 }
@@ -156,14 +156,14 @@ class _Search:
     def walk(self, model: nn.Module, prefix: str) -> None:
         model, compiled = _unwrap(model)
         for name, child in model.named_children():
-            self._visit(child, prefix + name, self._patterns, None, compiled)
+            self._visit(child, prefix + name, self._patterns, (), compiled)
 
     def _visit(
         self,
         module: nn.Module,
         name: str,
         patterns: tuple[str, ...],
-        inside: str | None,
+        inside: tuple[str, ...],
         compiled: bool,
         in_matched_list: bool = False,
     ) -> None:
@@ -178,7 +178,7 @@ class _Search:
             if module not in self._seen:
                 self._seen.add(module)
                 self.matches.append(_Match(name, module, inside, compiled))
-            inside = name
+            inside = (name, *inside)
         rest = tuple(pattern for pattern in patterns if pattern not in hits)
         for key, child in module.named_children():
             self._visit(child, f"{name}.{key}", rest, inside, compiled, matched and is_list)

@@ -30,8 +30,9 @@ _T = TypeVar("_T")
 
 # The largest is past any CPU or GPU cache, and long enough to hide a launch.
 _SWEEP_BYTES = tuple(mib << 20 for mib in (1, 4, 16, 64, 256))
-# Finds out whether a link is too slow even for the first size. Reported only if it is.
-_PILOT_BYTES = 64 << 10
+# These find out whether a link is too slow even for the first size, and use up the burst that a
+# throttled one allows. One is reported only if nothing larger was measured.
+_PILOTS_BYTES = (64 << 10, 256 << 10)
 _REPEATS = 9
 # The fewest whose median ignores an outlier.
 _MIN_REPEATS = 3
@@ -147,12 +148,12 @@ class _Sweep:
     def _default_sweep(self, probe: Probe, probes_left: int) -> list[dict[str, Any]]:
         spent_s = self._spent_s()
         deadline_s = spent_s + (_TIME_LIMIT_S - spent_s) / probes_left
-        pilot = self._measure(probe, _PILOT_BYTES, -math.inf)
+        pilot = self._measure(probe, _PILOTS_BYTES[0], -math.inf)
         if isinstance(pilot, str):
             self._skip(probe, pilot)
             return []
         rows = [pilot]
-        for size_bytes in _SWEEP_BYTES:
+        for size_bytes in (*_PILOTS_BYTES[1:], *_SWEEP_BYTES):
             call_s = size_bytes / (rows[-1]["max_gb_per_s"] * 1e9)
             calls = 1 + (self._request.repeats or _MIN_REPEATS)
             row: dict[str, Any] | str = f"{format_bytes(size_bytes)} would take too long"
@@ -163,7 +164,7 @@ class _Sweep:
                 self._notes.append(f"The sweep of {probe.kind}{variant} ended early: {row}.")
                 break
             rows.append(row)
-        return rows[1:] or rows
+        return rows[len(_PILOTS_BYTES) :] or rows[-1:]
 
     def _measure(self, probe: Probe, size_bytes: int, deadline_s: float) -> dict[str, Any] | str:
         """One size's figures, or the reason why there are none."""

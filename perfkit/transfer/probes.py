@@ -59,7 +59,7 @@ class Probe:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return lambda: gather(dst, share)
         src = buffer(count, host=self.kind == "h2d")
-        return lambda: dst.copy_(src, non_blocking=self.pinned is not False)
+        return lambda: dst.copy_(src, non_blocking=True)
 
 
 def probes_of(kind: str, device: Device, world_size: int) -> list[Probe]:
