@@ -14,8 +14,6 @@ from perfkit.devices.memory import can_pin
 from perfkit.errors import PerfKitError, PerfKitWarning
 
 _HOST = torch.device("cpu")
-# torch has no copy kernel for these. Each element fills a byte, so they travel as bytes.
-_SUB_BYTE = {getattr(torch, f"{kind}{n}", None) for kind in ("int", "uint") for n in range(1, 8)}
 
 
 class Offloader:
@@ -120,7 +118,8 @@ def _checked(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Ten
         raise PerfKitError(f"{name} must be on '{device}', but is on '{tensor.device}'")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise PerfKitError(f"{name} is sparse, nested or quantized: copy its plain tensors instead")
-    return tensor.detach().view(torch.uint8) if tensor.dtype in _SUB_BYTE else tensor.detach()
+    # Many one-byte dtypes, such as uint4, have no copy kernel, so all of them travel as bytes.
+    return _view(tensor.detach(), torch.uint8 if tensor.element_size() == 1 else tensor.dtype)
 
 
 def _view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
