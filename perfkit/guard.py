@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from perfkit.errors import PerfKitWarning
+from perfkit.errors import PerfKitError, PerfKitWarning
 from perfkit.output.text import printable
 
 T = TypeVar("T")
@@ -28,8 +28,11 @@ class Guard:
 
     def __init__(self) -> None:
         self.strict = os.environ.get("PERFKIT_STRICT") == "1"
+        #: Until the first step, a bad setting is the user's to hear of, and stops the job.
+        self.setting_up = False
         #: Why each part that is off was turned off.
         self.off: dict[str, str] = {}
+        self.on_turn_off: Callable[[str, str], None] = lambda part, reason: None
 
     def wrap(self, part: str, function: Callable[..., T]) -> Callable[..., T | None]:
         """`function`, giving None in place of a result once `part` is off."""
@@ -41,7 +44,7 @@ class Guard:
             try:
                 return function(*args)
             except Exception as error:
-                if self.strict:
+                if self.strict or (self.setting_up and isinstance(error, PerfKitError)):
                     raise
                 self.turn_off(part, f"{type(error).__name__}: {error}")
                 return None
@@ -54,4 +57,5 @@ class Guard:
     def turn_off(self, part: str, reason: str) -> None:
         if part not in self.off:
             self.off[part] = reason
-            warn(f"{part} turned off, training goes on ({reason})")
+            self.on_turn_off(part, reason)
+            warn(f"turned off {part}; training is not affected ({reason})")

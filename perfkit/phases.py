@@ -31,6 +31,9 @@ CONTROL = "comm/control"
 COLLECTIVES = "comm"
 SYNC_POINTS = (GRADIENTS, BUFFERS, DISPATCH, CONTROL, COLLECTIVES)
 
+# A long time in one of these is reported as a long phase, and never as a hang.
+SLOW_BY_NATURE = ("checkpoint", "compile", "profiling")
+
 
 def phase_of(slot: str) -> str:
     return slot.partition("/")[0]

@@ -62,6 +62,15 @@ class Device:
         """The calling thread's stream on this device, whichever device is current."""
         return self.module.current_stream(self.torch_device)
 
+    def event_after_queued_work(self) -> Event:
+        """An event that completes once the work queued so far by this thread has."""
+        event = self.new_event(timing=False)
+        if self.has_streams:
+            event.record(self.current_stream())
+        else:
+            event.record()
+        return event
+
     def memory_bytes(self) -> dict[str, int]:
         """The allocator's own figures; empty on CPU. The user's peak is read, never reset."""
         if self.kind == "mps":

@@ -84,10 +84,9 @@ class Host(Protocol):
     models: Sequence[torch.nn.Module]
     #: The name of a profiler that the framework itself runs, if there is one.
     other_profiler: str | None
+    #: What is printed and published: some of "steps", "dataloader", "traces" and "bandwidth".
+    topics: frozenset[str]
     board: Board
-    #: Host seconds of the latest few hundred steps, oldest first, without their validation and
-    #: without the steps left out of the statistics. Each is `(step, seconds)`; up to 0.5 s stale.
-    recent_steps: Sequence[tuple[int, float]]
     #: Called on the training thread with the new phase's name, whenever it changes.
     phase_listeners: list[Callable[[str], None]]
     #: Each gives a context that is entered around every user timer of that name, on its thread.
@@ -96,6 +95,14 @@ class Host(Protocol):
     @property
     def step(self) -> int:
         """The step under way. Safe on any thread."""
+
+    @property
+    def recent_steps(self) -> Sequence[tuple[int, float]]:
+        """`(step, host seconds)` of the latest few hundred steps, oldest first.
+
+        Validation and the steps left out of the statistics are not in it. It is brought up to date
+        once a window, and at least every 5 s.
+        """
 
     @property
     def in_validation(self) -> bool:

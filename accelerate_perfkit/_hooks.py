@@ -1,0 +1,228 @@
+"""Accelerate's lifecycle, told to the backend. Every private name of Accelerate's is here."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator, data_loader
+
+from accelerate_perfkit._trackers import publishing_parts
+from perfkit.attachment import Attachment, updates_so_far
+from perfkit.job import Job
+from perfkit.loop import Loop
+from perfkit.phases import COLLECTIVES, CONTROL, DISPATCH
+from perfkit.recording.models import outermost
+from perfkit.recording.patches import Function, Patches
+from perfkit.session import Session
+from perfkit.settings import Settings
+
+_LOADERS = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")
+_PREPARERS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
+_METHODS = {
+    "optimizer": ("clip_grad_norm_", "clip_grad_value_", "unscale_gradients"),
+    "checkpoint": ("save_state", "load_state", "save_model", "save", "get_state_dict"),
+    "logging": ("log",),
+}
+_COLLECTIVES = (
+    "gather",
+    "gather_for_metrics",
+    "reduce",
+    "pad_across_processes",
+    "wait_for_everyone",
+)
+# What a loader's `next` does besides fetching, by its name in `accelerate.data_loader`.
+_LOADER_COLLECTIVES = {
+    "broadcast": DISPATCH,
+    "broadcast_object_list": DISPATCH,
+    "synchronize_rng_states": CONTROL,
+}
+
+# By the accelerator's id. It keeps its attachment alive, through the wrappers.
+_attachments: weakref.WeakValueDictionary[int, AcceleratorAttachment] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class AcceleratorAttachment(Attachment):
+    @classmethod
+    def of(cls, accelerator: Accelerator, settings: Settings) -> AcceleratorAttachment:
+        if attachment := _attachments.get(id(accelerator)):
+            attachment._add_settings(settings)
+            return attachment
+        attachment = cls(accelerator, settings)
+        if settings.enabled:
+            _attachments[id(accelerator)] = attachment
+            attachment._attach(accelerator)
+        return attachment
+
+    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
+        super().__init__(settings)
+        self._accelerator = accelerator
+        self._own_patches = Patches()
+        self._preparing = self._loaded_state = False
+        self._skipped_batches = 0
+
+    def _attach(self, accelerator: Accelerator) -> None:
+        for name in _PREPARERS:
+            self._own_patches.wrap(accelerator, name, self._watching_prepare)
+        self._own_patches.wrap(accelerator, "end_training", self._ending_first)
+        self._own_patches.wrap(accelerator, "free_memory", self._disarming_first)
+        self._own_patches.wrap(accelerator, "load_state", self._noting_load)
+        # Some libraries make an Accelerator of their own in mid-training, just to ask for the rank.
+        if self._prepared("optimizers") or Attachment._armed is None:
+            self._arm()
+        self._catch_up()
+
+    def _end(self, error: BaseException | None) -> None:
+        super()._end(error)
+        self._own_patches.undo()
+        if _attachments.get(id(self._accelerator)) is self:
+            del _attachments[id(self._accelerator)]
+
+    def _prepared(self, kind: str) -> list[Any]:
+        return list(getattr(self._accelerator, f"_{kind}", ()))
+
+    def _watching_prepare(self, prepare: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            # First, so that an earlier run lets go of its model before this one's is on the device.
+            if Attachment._armed is None or any(isinstance(a, torch.optim.Optimizer) for a in args):
+                self._arm()
+            if self._preparing:  # `prepare` calls the other three.
+                return prepare(*args, **kwargs)
+            self._start_at_first_forward(())
+            self._preparing = True
+            try:
+                result = prepare(*args, **kwargs)
+            finally:
+                self._preparing = False
+            self._catch_up()
+            return result
+
+        return watched
+
+    def _catch_up(self) -> None:
+        if self._session and self._loop:
+            self._session.guard.run("following the loop", self._watch_prepared, self._loop)
+        elif not self._prepared("dataloaders"):
+            self._start_at_first_forward(self._models())
+
+    def _ending_first(self, end_training: Function) -> Function:
+        def end(*args: Any, **kwargs: Any) -> Any:
+            # Trackers and the process group are still there, and a `finally` may have brought us.
+            error = sys.exc_info()[1]
+            self._end(None if isinstance(error, SystemExit) and not error.code else error)
+            return end_training(*args, **kwargs)
+
+        return end
+
+    def _disarming_first(self, free_memory: Function) -> Function:
+        def free(*args: Any, **kwargs: Any) -> Any:
+            if Attachment._armed is self:
+                self._disarm(None)
+                self._arm()
+            return free_memory(*args, **kwargs)
+
+        return free
+
+    def _noting_load(self, load_state: Function) -> Function:
+        def load(*args: Any, **kwargs: Any) -> Any:
+            self._loaded_state = True
+            return load_state(*args, **kwargs)
+
+        return load
+
+    def _watch_loaders(self) -> None:
+        """By class, because `skip_first_batches` makes loaders that we never get to see."""
+
+        def make_wrapper(original: Function) -> Function:
+            def __iter__(loader: Any) -> Iterator[Any]:
+                if not self._started:
+                    self._skipped_batches = _skipped_by(loader)
+                return self._iterate(loader, partial(original, loader))
+
+            return __iter__
+
+        for name in _LOADERS:
+            self._armed_patches.wrap(getattr(data_loader, name, None), "__iter__", make_wrapper)
+
+    def _models(self) -> list[torch.nn.Module]:
+        return outermost(self._prepared("models"))
+
+    def _first_step(self) -> int:
+        updates = updates_so_far(self._prepared("optimizers"))
+        if updates is not None:
+            return updates
+        if self._loaded_state:
+            for wrapper in self._prepared("schedulers"):
+                if getattr(wrapper, "step_with_optimizer", False):
+                    each = 1 if wrapper.split_batches else self._accelerator.num_processes
+                    return max(int(getattr(wrapper.scheduler, "last_epoch", 0)) // each, 0)
+        return int(self._skipped_batches // self._accelerator.gradient_accumulation_steps)
+
+    def _describe_job(self) -> Job:
+        accelerator = self._accelerator
+        parallelism = getattr(accelerator.state, "parallelism_config", None)
+        return Job(
+            framework="accelerate",
+            device=accelerator.device,
+            rank=accelerator.process_index,
+            world_size=accelerator.num_processes,
+            first_step=self._first_step(),
+            models=self._models(),
+            ranks_per_replica=getattr(parallelism, "non_data_parallel_size", 1),
+            user_owns_loop=True,
+            ends_at_last_boundary=True,
+            details={
+                "strategy": accelerator.distributed_type.value,
+                "precision": accelerator.mixed_precision,
+                "accumulation": accelerator.gradient_accumulation_steps,
+            },
+            parts=lambda host: publishing_parts(host, accelerator),
+        )
+
+    def _hook_up(self, session: Session, loop: Loop) -> None:
+        accelerator, wrap, booking = (
+            self._accelerator,
+            session.patches.wrap,
+            session.recorder.booking,
+        )
+        for slot, names in _METHODS.items():
+            for name in names:
+                wrap(accelerator, name, booking(slot))
+        for tracker in accelerator.trackers:
+            wrap(tracker, "log", booking(f"logging/{type(tracker).__name__}"))
+        for scheduler in self._prepared("schedulers"):
+            wrap(scheduler, "step", booking("optimizer"))
+        if not wrap(data_loader, "send_to_device", booking("h2d")):
+            session.note(
+                "This release of Accelerate hides its copies: `data` has them too.", warning=True
+            )
+        if session.world_size > 1:
+            for name in _COLLECTIVES:
+                wrap(accelerator, name, booking(COLLECTIVES))
+            for name, slot in _LOADER_COLLECTIVES.items():
+                wrap(data_loader, name, booking(slot))
+        loop.watch_backward(accelerator, "backward")
+        self._watch_prepared(loop, session.models)
+        if not self._prepared("optimizers"):
+            loop.watch_unknown_optimizers()
+        if not self._prepared("dataloaders"):
+            session.note("No loader was prepared, so the time to get a batch is in `other`.")
+
+    def _watch_prepared(self, loop: Loop, models: Sequence[torch.nn.Module] = ()) -> None:
+        gradient_state = self._accelerator.gradient_state
+        for model in models or self._models():
+            loop.watch_model(model)
+        for optimizer in self._prepared("optimizers"):
+            loop.watch_optimizer(optimizer, lambda: gradient_state.sync_gradients)
+
+
+def _skipped_by(loader: Any) -> int:
+    """The batches that `skip_first_batches` was asked to skip."""
+    holders = (loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None))
+    return max(int(getattr(holder, "skip_batches", 0)) for holder in holders)

@@ -1,0 +1,122 @@
+"""The callback that a Lightning script adds."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, ClassVar
+
+from lightning_perfkit._base import Callback
+from lightning_perfkit._hooks import Fit
+from perfkit.job import TOPICS
+from perfkit.settings import merge, resolve
+
+
+class PerfKitCallback(Callback):
+    """Records where the time of `Trainer.fit` goes. docs/settings.md describes each argument.
+
+    Arguments win over `config`, a YAML file's path or a mapping. Several of perfkit's callbacks in
+    one Trainer record one run, with the settings of them all.
+    """
+
+    _topics: ClassVar[frozenset[str]] = TOPICS
+
+    # LightningCLI reads this signature, so each setting is spelt out.
+    def __init__(
+        self,
+        config: Any = None,
+        *,
+        enabled: bool | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        every_n: int | None = None,
+        hang_after_s: float | None = None,
+        upload: str | None = None,
+        modules: Any = None,
+        peak_tflops: float | None = None,
+        ranges: bool | None = None,
+        bandwidth: bool | None = None,
+        trace: Any = None,
+        **unknown: Any,
+    ) -> None:
+        self._settings = resolve(
+            config,
+            enabled=enabled,
+            dir=dir,
+            every_n=every_n,
+            hang_after_s=hang_after_s,
+            upload=upload,
+            modules=modules,
+            peak_tflops=peak_tflops,
+            ranges=ranges,
+            bandwidth=bandwidth,
+            trace=trace,
+            **unknown,
+        )
+        self._fit: Fit | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None}
+
+    @property
+    def state_key(self) -> str:
+        # With two base classes, Lightning takes this callback for one with state, and would refuse
+        # a second of the same key. It has none, so the key reaches no checkpoint.
+        return f"{type(self).__name__}-{id(self)}"
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, PerfKitCallback)]
+        if ours[0] is not self:
+            return
+        # The one that PERFKIT adds comes last, and must not override the user's own.
+        settings = functools.reduce(merge, [callback._settings for callback in reversed(ours)])
+        if settings.enabled:
+            topics = frozenset().union(*(callback._topics for callback in ours))
+            self._fit = Fit.begin(trainer, settings, topics, ours)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.batch_started()
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._fit and self._fit.coarse:
+            self._fit.coarse.switch_to("backward")
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and self._fit.coarse:
+            self._fit.coarse.switch_to("optimizer")
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.batch_ended(batch)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.validating(True)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._fit:
+            self._fit.validation_batch_ended()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.validating(False)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.session.stop()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # By now the progress bar has gone, and the loggers are still open.
+        self._finish(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(exception)
+
+    def _finish(self, error: BaseException | None) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
+            fit.session.finish(error)

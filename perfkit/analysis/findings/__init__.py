@@ -1,0 +1,44 @@
+"""From an account to its causes: what is slow, where, and what fixing it would gain.
+
+docs/findings.md states the method, and where it misleads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from perfkit.analysis.account import Account
+from perfkit.analysis.findings import hangs, machine, phases, stalls
+from perfkit.analysis.findings.finding import Finding
+from perfkit.analysis.findings.replay import Replay
+
+# Fewer steady steps than this say nothing about what is usual.
+LEAST_STEPS = 5
+# When ranks fight over cores, these are its symptoms.
+_CAUSED_BY_THREADS = ("imbalance", "comm", "stall", "forward", "backward", "optimizer", "other")
+
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def diagnose(account: Account, host: Account) -> Diagnosis:
+    """`host` is the same run on the host clock, or `account` itself."""
+    result = Diagnosis()
+    hang = hangs.find(account.run, result.notes)
+    if account.steady.sum() >= LEAST_STEPS:
+        replay = Replay(account, host)
+        result.notes += replay.notes()
+        result.events, stall = stalls.find(replay)
+        slow = [*stall, *phases.find(replay)]
+        threads = machine.threads(account.run)
+        if threads:
+            slow = [finding for finding in slow if finding.cause not in _CAUSED_BY_THREADS]
+        slow.sort(key=lambda finding: -(finding.lost_s or 0))
+        result.findings = [*slow, *threads, *machine.memory_growth(account)]
+    result.findings[:0] = hang
+    return result

@@ -1,0 +1,86 @@
+"""Throughput and fetch times. Validation, warm-up and traced steps count for neither."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from perfkit.analysis import readings
+from perfkit.analysis.account import Account
+
+# Above this many figures, the dataloader's windows keep only their slowest rank.
+_MOST_FIGURES_BY_RANK = 20_000
+
+
+def counter_rates(account: Account, row: int) -> dict[str, float | None]:
+    record = account.run.ranks[row]
+    kept = account.steady & account.taken[row]
+    seconds = float(account.step_us[row, kept].sum(dtype=np.float64)) / 1e6
+    rates = {}
+    for name in readings.counter_totals(record):
+        steps, values = readings.counted_in_training(record, name)
+        total = float(values[np.isin(steps, account.steps[kept])].sum())
+        rates[name] = total / seconds if seconds and len(steps) else None
+    return rates
+
+
+def throughput(account: Account, rates: list[dict[str, float | None]]) -> dict[str, float | None]:
+    """Of the whole job, from each rank's `counter_rates`. Null while a rank is missing."""
+    run, steady = account.run, account.steady
+    result: dict[str, float | None] = dict.fromkeys(("samples_per_s", "tokens_per_s", "mfu"))
+    seconds = account.step_us[:, steady].sum(1, dtype=np.float64) / 1e6
+    if len(run.ranks) < run.world_size or not seconds.all():
+        return result
+    sharing = run.header["environment"].get("ranks_per_replica") or 1
+    samples = account.fact("samples")[:, steady].sum(1, dtype=np.float64)
+    result["samples_per_s"] = float((samples / seconds).sum()) / sharing or None
+    tokens, flops = ([rate.get(name) or 0.0 for rate in rates] for name in ("tokens", "flops"))
+    result["tokens_per_s"] = sum(tokens) / sharing or None
+    if peak_tflops := run.header["settings"].get("peak_tflops"):
+        result["mfu"] = sum(flops) / (peak_tflops * 1e12 * run.world_size) or None
+    return result
+
+
+def h2d_gb_per_s(account: Account) -> float | None:
+    """Batch bytes over `h2d` time. On the host clock an asynchronous copy would look free."""
+    size_bytes = float(account.fact("batch_bytes")[:, account.steady].sum(dtype=np.float64))
+    us = float(account.phase_us["h2d"][:, account.steady].sum(dtype=np.float64))
+    return size_bytes / us / 1e3 if account.clock == "device" and size_bytes and us else None
+
+
+def dataloader(host: Account) -> dict[str, Any] | None:
+    """Fetch times on the host clock: of the steady steps, and of each window."""
+    batches, data_us = host.fact("batches"), host.slot_us("data")
+    if not (batches.any() and data_us.any()):
+        return None
+    longest_us = np.where(batches > 1, host.fact("longest_fetch_us"), data_us)
+    ranks = np.array(host.ranks)
+
+    def describe(columns: Any, by_rank: bool) -> dict[str, Any]:
+        count = batches[:, columns].sum(1, dtype=np.float64)
+        mean_ms = data_us[:, columns].sum(1, dtype=np.float64) / np.maximum(count, 1) / 1e3
+        slowest = int(mean_ms.argmax())
+        entry: dict[str, Any] = {
+            "slowest_rank": int(ranks[slowest]),
+            "slowest_mean_ms": float(mean_ms[slowest]),
+        }
+        if by_rank:
+            max_ms = longest_us[:, columns].max(1) / 1e3
+            entry["ranks"] = [
+                {"rank": int(rank), "mean_ms": float(mean), "max_ms": round(float(most), 3)}
+                for rank, mean, most, n in zip(ranks, mean_ms, max_ms, count, strict=True)
+                if n
+            ]
+        return entry
+
+    every_n = host.run.header["settings"].get("every_n") or len(host.steps)
+    edges = [0, *(np.flatnonzero(np.diff(host.steps // every_n)) + 1), len(host.steps)]
+    by_rank = len(edges) * len(ranks) <= _MOST_FIGURES_BY_RANK
+    return {
+        **describe(host.steady if host.steady.any() else slice(None), True),
+        "windows": [
+            {"step": int(host.steps[end - 1]) + 1, **describe(slice(start, end), by_rank)}
+            for start, end in zip(edges, edges[1:], strict=False)
+        ],
+    }

@@ -1,0 +1,171 @@
+"""The report, as the JSON that `perfkit report --json` prints. docs/report.md lists its keys."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from perfkit.analysis import rates, readings
+from perfkit.analysis.account import Account, Mask
+from perfkit.analysis.findings import diagnose
+from perfkit.analysis.windows import describe_windows
+from perfkit.analysis.words import name_ranks
+from perfkit.runs.layout import FORMAT
+from perfkit.runs.record import RankRecord, Run
+
+
+def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
+    account = account or Account(run)
+    host = account if account.clock == "host" else Account(run, "host")
+    ranks = [_rank(account, host, row) for row in range(len(run.ranks))]
+    missing = sorted(set(range(run.world_size)) - set(account.ranks))
+    diagnosis = diagnose(account, host)
+    first = run.ranks[0]
+    return {
+        "format": FORMAT,
+        "path": run.path,
+        "attempt": run.attempt,
+        "attempts": run.attempts,
+        "status": _status(run),
+        "clock": account.clock,
+        "world_size": run.world_size,
+        "missing_ranks": missing,
+        "first_step": run.header.get("first_step", 0),
+        "steps": max(rank["steps"] for rank in ranks),
+        "wall_s": account.wall_s,
+        "startup_s": _last(first, "start").get("startup_s"),
+        "step_ms": _step_ms(account),
+        "steady": _steady(account),
+        "host_steady": None if host is account else _steady(host),
+        "warm_up": _span(account, account.warm_up),
+        "traced": _span(account, account.traced),
+        "throughput": rates.throughput(account, [rank["counters_per_s"] for rank in ranks]),
+        "dataloader": rates.dataloader(host),
+        "h2d_gb_per_s": rates.h2d_gb_per_s(account),
+        "findings": [finding.as_json() for finding in diagnosis.findings],
+        "events": diagnosis.events,
+        "ranks": ranks,
+        "traces": describe_windows({r.rank: r.of_kind("trace") for r in run.ranks}),
+        "bandwidth": _last(first, "bandwidth") or None,
+        "notes": [*_notes(account, host, missing), *diagnosis.notes],
+        "settings": run.header["settings"],
+        "environment": {
+            **run.header["environment"],
+            "loaders": [_without_kind(line) for line in first.of_kind("loader")],
+        },
+    }
+
+
+def _last(record: RankRecord, kind: str) -> dict[str, Any]:
+    lines = record.of_kind(kind)
+    return _without_kind(lines[-1]) if lines else {}
+
+
+def _without_kind(line: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in line.items() if key != "kind"}
+
+
+def _status(run: Run) -> str:
+    statuses = {record.status for record in run.ranks}
+    if "failed" in statuses:
+        return "failed"
+    return "finished" if statuses == {"finished"} else "incomplete"
+
+
+def _rank(account: Account, host: Account, row: int) -> dict[str, Any]:
+    record = account.run.ranks[row]
+    phases_s = account.phases_s(row)
+    details: dict[str, dict[str, float]] = defaultdict(dict)
+    for slot in account.slots:
+        phase, _, detail = slot.partition("/")
+        if detail and (seconds := account.slot_s(row, slot)):
+            details[phase][detail] = seconds
+    host_phases_s = None if host is account else host.phases_s(row)
+    return {
+        "rank": record.rank,
+        "status": record.status,
+        "error": _last(record, "end").get("error"),
+        "steps": len(record.host.steps),
+        "wall_s": sum(phases_s.values()),
+        "phases_s": phases_s,
+        "host": host_phases_s
+        and {"wall_s": sum(host_phases_s.values()), "phases_s": host_phases_s},
+        "callbacks_s": details["callbacks"],
+        "loggers_s": details["logging"],
+        "samples": int(record.host.fact("samples").sum(dtype=np.float64)) or None,
+        "timers": readings.timers(record),
+        "counters": readings.counter_totals(record),
+        "counters_per_s": rates.counter_rates(account, row),
+        "peak_memory_bytes": {
+            name: int(sizes.max()) for name, (_, sizes) in readings.memory(record).items()
+        },
+    }
+
+
+def _step_ms(account: Account) -> dict[str, float | None]:
+    ms = account.over_ranks(account.step_us)[account.steady].astype(np.float64) / 1e3
+    if not len(ms):
+        return dict.fromkeys(("mean", "p50", "p95", "max"))
+    p50, p95 = np.percentile(ms, [50, 95]).tolist()
+    return {"mean": float(ms.mean()), "p50": p50, "p95": p95, "max": float(ms.max())}
+
+
+def _steady(account: Account) -> dict[str, Any]:
+    """The mean rank's time outside warm-up and traced steps, with what followed the last step."""
+    return {
+        "steps": int(account.steady.sum()),
+        "phases_s": {
+            phase: float(us[:, account.steady].sum(dtype=np.float64) + account.tail_us[phase].sum())
+            / (1e6 * len(account.ranks))
+            for phase, us in account.phase_us.items()
+        },
+    }
+
+
+def _span(account: Account, steps: Mask) -> dict[str, Any]:
+    wall_us = float(account.total_us[:, steps].sum(dtype=np.float64)) / len(account.ranks)
+    return {"steps": int(steps.sum()), "wall_s": wall_us / 1e6}
+
+
+def _notes(account: Account, host: Account, missing: list[int]) -> list[str]:
+    run = account.run
+    notes = list(run.notes)
+    if not len(host.steps):
+        notes.append(f"No steps were recorded: {_why_no_steps(host)}.")
+    if missing:
+        notes.append(f"There is no record of {name_ranks(missing)}, so no throughput either.")
+    untimed = len(host.steps) - len(account.steps)
+    if untimed > 0:
+        notes.append(f"{untimed} step(s) have no device times, and are not in these figures.")
+    elif account.clock == "host" and not run.header["environment"].get("device", "").startswith(
+        "cpu"
+    ):
+        notes.append("These are host times: queued device work is booked wherever the host waits.")
+
+    said_by: dict[str, list[int]] = defaultdict(list)
+    for record in run.ranks:
+        dropped: Counter[str] = Counter()
+        for line in record.of_kind("dropped"):
+            dropped[line["what"]] += line["count"]
+        for sentence in dict.fromkeys(
+            [line["message"] for line in record.of_kind("note")]
+            + [f"Turned off {line['part']}: {line['reason']}." for line in record.of_kind("off")]
+            + [f"Dropped {count:,} {what}." for what, count in dropped.items()]
+        ):
+            said_by[sentence].append(record.rank)
+    for sentence, ranks in said_by.items():
+        notes.append(sentence if ranks == account.ranks else f"{sentence} ({name_ranks(ranks)})")
+    return notes
+
+
+def _why_no_steps(host: Account) -> str:
+    status = _status(host.run)
+    if status == "incomplete":
+        return "the run is still in its first steps, or was killed in them"
+    if status == "failed":
+        return "the run failed before its first optimizer update"
+    if any(slot in host.slots for slot in ("forward", "backward")):
+        return "the model ran, but no optimizer update was seen"
+    return "no training batch passed through the framework's hooks"

@@ -1,0 +1,299 @@
+"""Following a training loop that the user wrote, where nothing says what a batch is for."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from perfkit.recording import batches, dynamo
+from perfkit.recording.dynamo import is_tracing
+from perfkit.recording.ledger import Position
+from perfkit.recording.patches import Function, wrap_call
+from perfkit.recording.tape import BACKWARD, DATA, FORWARD, IN_VALIDATION, OPTIMIZER, VALIDATION
+from perfkit.session import Session
+
+_PART = "following the loop"
+_NO_FORWARD, _EVALUATING, _LEARNING = range(3)
+
+
+@dataclass
+class _Pass:
+    """One iteration over a loader."""
+
+    loader: Any
+    backwards_before: int
+    start: Position | None = None
+    batches: int = 0
+    has_trained: bool = False
+
+
+class Loop:
+    """A batch is training if a backward follows it. Otherwise it is rebooked as validation.
+
+    The adapter passes each loader's iterator through `iterate`, and has the models, optimizers and
+    the framework's `backward` watched.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._recorder = recorder = session.recorder
+        self._ledger = recorder.ledger
+        self._optimizers: set[int] = set()
+        self._updated: set[int] = set()
+        self._watched_models: set[int] = set()
+        self._trained_models: set[int] = set()
+        self._described: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._backwards = self._open_passes = 0
+        self._has_fetched = False
+        # What has happened since the last backward, or the last batch found to be validation.
+        self._undecided: list[tuple[_Pass, int, int]] = []
+        self._undecided_from: Position | None = None
+        self._arrived: Position | None = None
+        self._forward = _NO_FORWARD
+        self._pass_without_backward: tuple[Position, Position] | None = None
+
+        self._before_fetch = session.guarded(_PART, self._on_fetch)
+        self._after_fetch = session.guarded(_PART, self._on_batch)
+        self._after_pass = session.guarded(_PART, self._on_pass_end)
+        self._before_forward = session.guarded(_PART, self._on_forward)
+        self._before_backward = session.guarded(_PART, self._on_backward)
+        self._before_update = session.guarded(_PART, self._on_update)
+        session.on_stop.append(session.guarded(_PART, self._settle))
+
+    def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Yield a loader's batches, booking each fetch."""
+        this = _Pass(loader, self._backwards)
+        close = self._recorder.close
+        iterator, exhausted = None, False
+        try:
+            while True:
+                watched = self._before_fetch(this)
+                try:
+                    if iterator is None:
+                        iterator = make_iterator()
+                    # Popped as it is yielded: a name here would keep the batch alive for longer.
+                    box = [next(iterator)]
+                except StopIteration:
+                    exhausted = True
+                    return
+                finally:
+                    close(DATA)
+                if watched:
+                    self._after_fetch(this, box[0])
+                yield box.pop()
+        finally:
+            self._after_pass(this, exhausted)
+
+    def watch_model(self, model: torch.nn.Module) -> None:
+        if id(model) in self._watched_models:
+            return
+        self._watched_models.add(id(model))
+        before, close = self._before_forward, self._recorder.close
+
+        def make_wrapper(call: Function) -> Function:
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                if is_tracing():
+                    return call(*args, **kwargs)
+                label = before(model) or FORWARD
+                try:
+                    return call(*args, **kwargs)
+                finally:
+                    close(label)
+
+            dynamo.never_compile(forward, nor_callees=False)
+            return forward
+
+        wrap_call(self._session.patches, model, make_wrapper)
+
+    def watch_backward(self, owner: Any, name: str) -> None:
+        session, before, close = self._session, self._before_backward, self._recorder.close
+
+        def make_wrapper(function: Function) -> Function:
+            def backward(*args: Any, **kwargs: Any) -> Any:
+                if is_tracing():
+                    return function(*args, **kwargs)
+                before()
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    if session.after_backward:
+                        session.after_backward()
+                    close(BACKWARD)
+
+            dynamo.never_compile(backward, nor_callees=False)
+            return backward
+
+        session.patches.wrap(owner, name, make_wrapper)
+
+    def watch_optimizer(self, optimizer: Any, updates: Callable[[], bool] = lambda: True) -> None:
+        """`updates` says whether a call of `step` now would act, or is one of an accumulation."""
+        key, recorder, before = id(optimizer), self._recorder, self._before_update
+        if key in self._optimizers:
+            return
+        self._optimizers.add(key)
+
+        def make_wrapper(function: Function) -> Function:
+            def step(*args: Any, **kwargs: Any) -> Any:
+                if not updates():
+                    return function(*args, **kwargs)
+                if not is_tracing():
+                    before(key)
+                try:
+                    result = function(*args, **kwargs)
+                finally:
+                    recorder.close(OPTIMIZER)
+                recorder.step_is_done = True  # Compiled code replays this, so its steps count too.
+                return result
+
+            dynamo.never_compile(step, nor_callees=False)
+            return step
+
+        self._session.patches.wrap(optimizer, "step", make_wrapper)
+        self._session.patches.wrap(optimizer, "zero_grad", recorder.booking("optimizer"))
+
+    def watch_unknown_optimizers(self) -> None:
+        """For a loop whose optimizer the framework was never given."""
+
+        def before(optimizer: Any, *_: Any) -> None:
+            if not is_tracing():
+                self._optimizers.add(id(optimizer))
+                self._before_update(id(optimizer))
+
+        def after(*_: Any) -> None:
+            self._recorder.close(OPTIMIZER)
+            self._recorder.step_is_done = True
+
+        self._session.on_stop += [
+            register_optimizer_step_pre_hook(before).remove,
+            register_optimizer_step_post_hook(after).remove,
+        ]
+
+    def _is_ours(self) -> bool:
+        """False on other threads, and where the user has already said that this is validation."""
+        return self._recorder.on_training_thread and not self._ledger.label & IN_VALIDATION
+
+    def _on_fetch(self, this: _Pass) -> bool:
+        if not self._is_ours():
+            if self._recorder.on_training_thread:
+                self._recorder.moved()
+            return False
+        self._has_fetched = True
+        self._settle()
+        self._next_batch()
+        self._ledger.open(DATA)
+        if self._undecided_from is None:
+            self._undecided_from = self._ledger.position
+        if this.start is None:
+            this.start = self._ledger.position
+            self._open_passes += 1
+            self._recorder.progress.out_of_data = False
+        if not torch.is_grad_enabled():
+            self._forward = max(self._forward, _EVALUATING)
+        return True
+
+    def _on_batch(self, this: _Pass, batch: Any) -> None:
+        this.batches += 1
+        self._arrived = self._ledger.position
+        self._undecided.append((this, batches.count_samples(batch), self._recorder.bytes_of(batch)))
+
+    def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
+        if this.start is None or not self._is_ours():
+            return
+        self._open_passes -= 1
+        self._recorder.progress.out_of_data = not self._open_passes
+        if self._backwards > this.backwards_before:
+            if not self._undecided:  # The fetch that found the end belongs to the training pass.
+                self._undecided_from = None
+        elif this.batches and (exhausted or self._forward != _NO_FORWARD):
+            self._ledger.split()
+            self._pass_without_backward = (this.start, self._ledger.position)
+            if self._forward == _EVALUATING or not any(p is this for p, _, _ in self._undecided):
+                self._settle()
+
+    def _settle(self) -> None:
+        """No backward came for what is undecided, so rebook what looks like evaluation."""
+        ledger = self._ledger
+        if self._pass_without_backward:
+            ledger.book_as_validation(*self._pass_without_backward)
+        elif self._forward == _EVALUATING and self._undecided_from:
+            ledger.book_as_validation(self._undecided_from, (ledger.tape, len(ledger.tape.labels)))
+        else:
+            return
+        self._forget_undecided()
+
+    def _forget_undecided(self) -> None:
+        self._undecided.clear()
+        self._undecided_from = self._arrived = self._pass_without_backward = None
+        self._forward = _NO_FORWARD
+
+    def _on_forward(self, model: torch.nn.Module) -> int:
+        label = FORWARD
+        if self._is_ours():
+            if torch.is_grad_enabled() and model.training:
+                self._forward = _LEARNING
+                self._trained_models.add(id(model))
+            elif self._undecided:
+                self._forward = max(self._forward, _EVALUATING)
+            elif id(model) in self._trained_models and not (
+                model.training or torch.is_grad_enabled()
+            ):
+                label = VALIDATION  # Evaluation on data that came from no loader of ours.
+                self._recorder.moved()
+            if torch.is_grad_enabled():
+                self._end_step_without_fetch()
+        self._ledger.open(label)
+        return label
+
+    def _on_backward(self) -> None:
+        ours = self._is_ours()
+        if ours:
+            self._end_step_without_fetch()
+        self._ledger.open(BACKWARD)
+        if ours:
+            if self._forward == _NO_FORWARD and self._arrived:
+                self._ledger.book_other_as(FORWARD, self._arrived, self._ledger.position)
+                self._session.note(
+                    "No prepared model was called directly, so `forward` is all the time between "
+                    "a batch's arrival and backward."
+                )
+            self._credit_training()
+
+    def _on_update(self, optimizer: int) -> None:
+        if self._is_ours():
+            if optimizer in self._updated and (not self._has_fetched or len(self._optimizers) == 1):
+                self._next_batch()
+            self._updated.add(optimizer)
+            self._credit_training()
+        self._ledger.open(OPTIMIZER)
+
+    def _credit_training(self) -> None:
+        self._backwards += 1
+        for this, samples, size_bytes in self._undecided:
+            self._recorder.add_batches(1, samples, size_bytes)
+            if not this.has_trained:
+                this.has_trained = self._ledger.tape.starts_epoch = True
+                if this.loader not in self._described:
+                    self._described.add(this.loader)
+                    self._session.write("loader", **batches.describe_loader(this.loader))
+        self._forget_undecided()
+
+    def _end_step_without_fetch(self) -> None:
+        """Several optimizers share a batch's step, so with a loader only a fetch ends it."""
+        if self._recorder.step_is_done and (
+            len(self._optimizers) == 1
+            or (not self._has_fetched and self._updated == self._optimizers)
+        ):
+            self._next_batch()
+
+    def _next_batch(self) -> None:
+        if self._recorder.step_is_done:
+            self._updated.clear()
+        self._recorder.next_batch()

@@ -1,0 +1,26 @@
+"""Which optional parts a run gets. Each is imported only if it is wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+
+from perfkit.job import Job
+from perfkit.recording.part import Host, Part
+from perfkit.settings import Settings
+
+Maker = Callable[[Host], Sequence[Part]]
+
+
+def optional_parts(settings: Settings, job: Job) -> Iterator[tuple[str, Maker]]:
+    """Yield what to call each in a warning, should making it fail, and what makes it."""
+    yield "trace windows", _maker("tracing.tracer", "Tracer")
+    if settings.bandwidth:
+        yield "bandwidth probes", _maker("transfer.part", "BandwidthProbes")
+    if settings.modules:
+        yield "module timers", _maker("recording.modules", "ModuleTimers")
+    yield "publishing", job.parts
+
+
+def _maker(module: str, name: str) -> Maker:
+    return lambda host: [getattr(import_module(f"perfkit.{module}"), name)(host)]

@@ -1,0 +1,156 @@
+"""Rank 0's side of the exchange."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from perfkit.guard import Guard
+from perfkit.ranks import protocol
+from perfkit.ranks.protocol import Board, Keys
+from perfkit.ranks.windows import Packet, index_of, packet_size
+from perfkit.recording.part import Part
+from perfkit.recording.placement import Placement
+from perfkit.runs import writer
+
+# How long after rank 0's own a window waits for the others, beyond the exchange's own delay.
+# It covers the few seconds between two readings of an NPU's events.
+_GRACE_S = 6.0
+_MOST_WINDOWS = 256
+_FIRST_PERIOD_S = 0.02
+# At the end of a good run the others are a moment behind, and the report needs their last lines.
+_LAST_WAIT_S = 2.0
+
+
+class Gatherer(Part):
+    name = "the exchange between ranks"
+    close_within_s = _LAST_WAIT_S + 1.0
+
+    def __init__(
+        self,
+        store: Any,
+        keys: Keys,
+        *,
+        world_size: int,
+        every_n: int,
+        board: Board,
+        placement: Placement,
+        guard: Guard,
+        deliver: Callable[[dict[int, Packet]], None],
+    ) -> None:
+        self._shared_store = store
+        self._store: Any = None
+        self._keys = keys
+        self._peers = range(1, world_size)
+        self._message_keys = [keys.message(rank) for rank in self._peers]
+        self._packet_size = packet_size(every_n)
+        self._board = board
+        self._placement = placement
+        self._copy_record = guard.wrap("rank 0's copy of the others' records", self._append_copy)
+        self._deliver = deliver
+        self._usual_period_s = protocol.period_s(world_size)
+        self.period_s = _FIRST_PERIOD_S
+        self.grace_s = _GRACE_S + board.delay_s
+        #: Cleared when the run has failed, so that it ends as fast as it would without perfkit.
+        self.waits_at_end = True
+        self._posted: dict[str, Any] | None = None
+        self._own: deque[tuple[float, Packet]] = deque(maxlen=_MOST_WINDOWS)
+        self._arrived: dict[int, dict[int, Packet]] = {}
+        self._delivered = -1
+        self._last_window = [-1] * world_size
+        self._record_bytes = [0] * world_size
+        self._ended: set[int] = set()
+
+    def add(self, packet: Packet) -> None:
+        self._own.append((time.monotonic(), packet))
+
+    def tick(self) -> None:
+        self._exchange()
+        self._deliver_windows(last=False)
+        self.period_s = min(self.period_s * 1.5, self._usual_period_s)
+
+    def close(self) -> None:
+        deadline_s = time.monotonic() + _LAST_WAIT_S * self.waits_at_end
+        self._exchange()
+        while len(self._ended) < len(self._peers) and time.monotonic() < deadline_s:
+            time.sleep(_FIRST_PERIOD_S)
+            self._exchange()
+        self._board.post("closed", True)
+        self._post_board()
+        self._deliver_windows(last=True)
+        self._store = self._shared_store = None
+
+    def _exchange(self) -> None:
+        if self._store is None:
+            self._store = protocol.own_connection(self._shared_store)
+            # One key that is missing would block a `multi_get` for the store's whole timeout.
+            empty = protocol.MESSAGE_HEAD.pack(0, 0, False)
+            self._store.multi_set(
+                [*self._message_keys, *map(self._keys.receipt, self._peers)],
+                [empty] * len(self._peers) + [protocol.NO_RECEIPT] * len(self._peers),
+            )
+        if self._placement.word and not self._board.read("run"):
+            self._board.post("run", self._placement.word)
+        self._post_board()
+        receipts = {}
+        for rank, message in enumerate(self._store.multi_get(self._message_keys), 1):
+            if self._take(rank, message):
+                receipt = protocol.RECEIPT.pack(self._last_window[rank], self._record_bytes[rank])
+                receipts[self._keys.receipt(rank)] = receipt
+        if receipts:
+            self._store.multi_set(list(receipts), list(receipts.values()))
+
+    def _post_board(self) -> None:
+        if (values := self._board.values) is not self._posted:
+            self._store.set(self._keys.board, json.dumps(values))
+            self._posted = values
+
+    def _take(self, rank: int, message: bytes) -> bool:
+        """Take what is new in a message. True if there was any."""
+        start, length, ended = protocol.MESSAGE_HEAD.unpack_from(message)
+        if ended:
+            self._ended.add(rank)
+        record_end = protocol.MESSAGE_HEAD.size + length
+        new_bytes = start + length - self._record_bytes[rank]
+        is_news = new_bytes > 0
+        if is_news:
+            self._record_bytes[rank] += new_bytes
+            self._copy_record(rank, message[record_end - new_bytes : record_end])
+        values = np.frombuffer(message, np.float32, offset=record_end)
+        if len(values) % self._packet_size == 0:  # Otherwise its `every_n` is not ours.
+            for packet in values.reshape(-1, self._packet_size):
+                if (index := index_of(packet)) > self._last_window[rank]:
+                    self._last_window[rank] = index
+                    is_news = True
+                    if index > self._delivered:
+                        self._arrived.setdefault(index, {})[rank] = packet
+        return bool(is_news)
+
+    def _append_copy(self, rank: int, data: bytes) -> None:
+        if folder := self._placement.folder():
+            path = folder.record(rank, relayed=True)
+            if self._record_bytes[rank] == len(data):
+                path.touch()
+            writer.append(path, data)
+
+    def _deliver_windows(self, *, last: bool) -> None:
+        while self._own:
+            since_s, own = self._own[0]
+            index = index_of(own)
+            overdue = last or time.monotonic() > since_s + self.grace_s
+            if not overdue and any(
+                self._last_window[rank] < index and rank not in self._ended for rank in self._peers
+            ):
+                break
+            self._own.popleft()
+            self._delivered = index
+            self._deliver({0: own, **self._arrived.pop(index, {})})
+        indices = sorted(self._arrived)
+        for position, index in enumerate(indices):
+            if index <= self._delivered or position >= _MOST_WINDOWS:
+                del self._arrived[index]

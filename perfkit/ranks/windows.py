@@ -1,0 +1,192 @@
+"""Live windows: one rank's as a packed array, and all ranks' merged."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perfkit.analysis.sync import waiting
+from perfkit.phases import PHASES, SYNC_POINTS, phase_of
+from perfkit.runs.block import Block
+
+Packet = NDArray[np.float32]
+
+_MEMORY = ("host", "device_allocated", "device_peak", "device_reserved")
+_COUNTERS = ("tokens", "flops")
+# A packet is these fields, then the microseconds of each step at each sync point. Packed arrays
+# need no parsing, so that a thousand ranks do not take the GIL from rank 0's training.
+_FIELDS = (
+    *("index", "steps_reached", "steps", "on_device", "step_us", "samples"),
+    *("fetch_mean_us", "fetch_max_us", *_COUNTERS, *_MEMORY, *PHASES),
+)
+_AT = {name: position for position, name in enumerate(_FIELDS)}
+# After this long without the device's figures, a window goes out on the host clock.
+_DEVICE_PATIENCE_S = 20.0
+
+
+@dataclass(frozen=True)
+class Window:
+    """Up to `every_n` steps of every rank that delivered them. Arrays follow `ranks`.
+
+    A figure that a rank does not have is NaN in an array, and None elsewhere.
+    """
+
+    #: The number of steps finished at the window's end: 100 for steps 50 to 99.
+    step: int
+    clock: str
+    ranks: list[int]
+    missing_ranks: list[int]
+    #: Mean milliseconds a step, by phase, with `comm` and `wait` told apart.
+    phase_ms: dict[str, NDArray[np.float32]]
+    step_ms: NDArray[np.float32]
+    #: On the host clock.
+    fetch_mean_ms: NDArray[np.float32]
+    fetch_max_ms: NDArray[np.float32]
+    #: By "host", "device_allocated", "device_peak" and "device_reserved", as far as measured.
+    memory_bytes: dict[str, NDArray[np.float32]]
+    #: Of the whole job; None too while a rank is missing.
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    mfu: float | None
+
+
+def packet_size(every_n: int) -> int:
+    return len(_FIELDS) + len(SYNC_POINTS) * every_n
+
+
+def index_of(packet: Packet) -> int:
+    return int(packet[_AT["index"]])
+
+
+@dataclass
+class _Pending:
+    blocks: dict[str, list[Block]] = field(default_factory=lambda: {"host": [], "device": []})
+    counts: list[tuple[str, int, float]] = field(default_factory=list)
+    touched_s: float = 0.0
+
+    def end(self, clock: str) -> int:
+        blocks = self.blocks[clock]
+        return blocks[-1].first_step + blocks[-1].n if blocks else -1
+
+
+class WindowPacker:
+    """Collects a rank's blocks, none of which spans two windows, and sends each window once."""
+
+    def __init__(
+        self, every_n: int, expects_device: Callable[[], bool], send: Callable[[Packet], None]
+    ) -> None:
+        self._every_n = every_n
+        self._expects_device = expects_device
+        self._send = send
+        self._pending: dict[int, _Pending] = defaultdict(_Pending)
+        self._sent = -1
+
+    def add_block(self, block: Block) -> None:
+        index = block.first_step // self._every_n
+        if index > self._sent:
+            self._pending[index].blocks[block.clock].append(block)
+            self._pending[index].touched_s = time.monotonic()
+
+    def add_count(self, name: str, step: int, value: float) -> None:
+        if name in _COUNTERS and step // self._every_n > self._sent:
+            self._pending[step // self._every_n].counts.append((name, step, value))
+
+    def send_complete(self, memory_bytes: dict[str, int], last: bool) -> None:
+        for index in sorted(self._pending):
+            pending = self._pending[index]
+            whole = pending.end("host") == (index + 1) * self._every_n or len(self._pending) > 2
+            on_device = pending.end("device") == pending.end("host")
+            patient = time.monotonic() < pending.touched_s + _DEVICE_PATIENCE_S
+            if not last and (not whole or (self._expects_device() and not on_device and patient)):
+                return
+            del self._pending[index]
+            self._sent = index
+            if pending.blocks["host"]:
+                self._send(self._pack(index, pending, on_device, memory_bytes))
+
+    def _pack(
+        self, index: int, pending: _Pending, on_device: bool, memory_bytes: dict[str, int]
+    ) -> Packet:
+        n, start = self._every_n, index * self._every_n
+        host = _spread(pending.blocks["host"], start, n)
+        timed = _spread(pending.blocks["device"], start, n) if on_device else host
+        kept = host["taken"] * (1 - host["left_out"])
+        if not kept.any():
+            kept = host["taken"]
+
+        fields: dict[str, float] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
+        for name, column in timed.items():
+            if phase_of(name) in PHASES:
+                fields[phase_of(name)] += column @ kept
+        fields.update(memory_bytes)
+        fields.update(
+            index=index,
+            steps_reached=pending.end("host") - start,
+            steps=kept.sum(),
+            on_device=on_device,
+            step_us=sum(fields[phase] for phase in PHASES) - timed["validating_us"] @ kept,
+            samples=host["samples"] @ kept or np.nan,
+        )
+        if (batches := host["batches"] @ kept) and "data" in host:
+            longest_us = np.where(host["batches"] > 1, host["longest_fetch_us"], host["data"])
+            fields["fetch_mean_us"] = host["data"] @ kept / batches
+            fields["fetch_max_us"] = (longest_us * kept).max()
+        for name in {name for name, _, _ in pending.counts}:
+            fields[name] = sum(v * kept[s - start] for k, s, v in pending.counts if k == name)
+        sync_us = np.where(kept, [timed[point] for point in SYNC_POINTS], np.nan)
+        return np.append([fields[name] for name in _FIELDS], sync_us).astype(np.float32)
+
+
+def _spread(blocks: list[Block], start: int, n: int) -> dict[str, NDArray[np.float64]]:
+    """The blocks' slots and facts, each over the whole window."""
+    columns: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(n))
+    for block in blocks:
+        span = slice(block.first_step - start, block.first_step - start + block.n)
+        columns["taken"][span] = 1
+        for name, column in (*block.us.items(), *block.facts.items()):
+            columns[name][span] = column
+    return columns
+
+
+def merge(
+    packets: dict[int, Packet],
+    *,
+    world_size: int,
+    ranks_per_replica: int,
+    peak_tflops: float | None,
+) -> Window:
+    ranks = sorted(packets)
+    table = np.stack([packets[rank] for rank in ranks])
+    sync_us = table[:, len(_FIELDS) :]
+    column = dict(zip(_FIELDS, table.T, strict=False))
+    wait_us = waiting(sync_us).sum(1)
+    phase_us = {phase: column[phase] for phase in PHASES}
+    phase_us.update(comm=np.maximum(column["comm"] - wait_us, 0), wait=column["wait"] + wait_us)
+    per_step = 1e3 * column["steps"]
+
+    def rate(name: str, divisor: float | None) -> float | None:
+        if len(ranks) < world_size or not divisor or not column["step_us"].all():
+            return None
+        total = float((column[name] / column["step_us"]).sum(dtype=np.float64)) * 1e6
+        return None if np.isnan(total) else total / divisor
+
+    every_n = sync_us.shape[1] // len(SYNC_POINTS)
+    return Window(
+        step=index_of(table[0]) * every_n + int(column["steps_reached"].max()),
+        clock="device" if column["on_device"].all() else "host",
+        ranks=ranks,
+        missing_ranks=[rank for rank in range(world_size) if rank not in packets],
+        phase_ms={phase: us / per_step for phase, us in phase_us.items()},
+        step_ms=column["step_us"] / per_step,
+        fetch_mean_ms=column["fetch_mean_us"] / np.float32(1e3),
+        fetch_max_ms=column["fetch_max_us"] / np.float32(1e3),
+        memory_bytes={name: column[name] for name in _MEMORY if not np.isnan(column[name]).all()},
+        samples_per_s=rate("samples", ranks_per_replica),
+        tokens_per_s=rate("tokens", ranks_per_replica),
+        mfu=rate("flops", peak_tflops and peak_tflops * 1e12 * world_size),
+    )

@@ -1,0 +1,55 @@
+"""Keeping out of torch.compile's way. Every private name of Dynamo's that we use is here."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def is_tracing() -> bool:
+    """Whether Dynamo is tracing the caller. Imports nothing, and Dynamo can trace it."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def never_compile(*functions: Callable[..., Any], nor_callees: bool) -> None:
+    """Have Dynamo run these as they are when eager code calls them, at no cost per call.
+
+    `torch.compiler.disable` would do too, but it costs microseconds and breaks the graph of a
+    caller that is being traced.
+    """
+    try:
+        from torch._C._dynamo.eval_frame import (
+            _FrameAction,
+            _FrameExecStrategy,
+            set_code_exec_strategy,
+        )
+    except ImportError:  # Before torch 2.7. Dynamo skips most frames without tensors anyway.
+        return
+    callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
+    for function in functions:
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+
+
+def watch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> None:
+    """Register the two callbacks if Dynamo is loaded. Cheap to repeat, as a reset drops them."""
+    handler = _callback_handler()
+    if handler is not None and on_start not in handler.start_callbacks:
+        handler.register_start_callback(on_start)
+        handler.register_end_callback(on_end)
+
+
+def unwatch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> None:
+    handler = _callback_handler()
+    if handler is not None and on_start in handler.start_callbacks:
+        handler.remove_start_callback(on_start)
+        handler.remove_end_callback(on_end)
+
+
+def _callback_handler() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper, or the module itself."""
+    return getattr(module, "_orig_mod", module)

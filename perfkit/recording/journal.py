@@ -1,0 +1,98 @@
+"""The lines of one rank's record on their way to disk."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from perfkit.guard import Guard, warn
+from perfkit.recording.placement import Placement
+from perfkit.runs import writer
+
+_FILE = "the record on disk"
+# Lines and bytes held while the disk or rank 0 does not answer; more are dropped, and counted.
+_MOST_LINES = 20_000
+_MOST_BYTES = 32 << 20
+# How long a rank with something to write waits for rank 0's choice of folder: while training
+# runs, and at its end.
+_PATIENCE_S = 15.0
+_LAST_PATIENCE_S = 1.0
+_SLOW_WRITE_S = 10.0
+
+
+class Journal:
+    """`write` is for any thread, and `flush` for the one that may touch the disk."""
+
+    def __init__(self, placement: Placement, guard: Guard, rank: int) -> None:
+        self._placement = placement
+        self._guard = guard
+        self._rank = rank
+        self._lines: deque[tuple[str, dict[str, Any]]] = deque()
+        self._unplaced = bytearray()
+        self._placed = False
+        self._waiting_since_s: float | None = None
+        self._warned_of_delay = self._ended = False
+        #: Gets every byte too, where rank 0 cannot see this rank's disk.
+        self.relay: Callable[[bytes], None] | None = None
+        #: What had to be dropped since the last flush, by what it was.
+        self.dropped: Counter[str] = Counter()
+
+    def write(self, kind: str, /, **fields: Any) -> None:
+        if len(self._lines) < _MOST_LINES or kind == "end":
+            self._lines.append((kind, fields))
+        else:
+            self.dropped["lines"] += 1
+
+    def flush(self, *, urgent: bool = False, last: bool = False) -> None:
+        """`urgent` says that there is more than a header to lose by waiting for rank 0."""
+        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        for what, count in list(self.dropped.items()):
+            if count:
+                self.dropped[what] -= count
+                lines.append(("dropped", {"what": what, "count": count}))
+        data = b"".join(writer.encode_line(*line) for line in lines)
+        if self._placed:
+            self._put(data)
+        else:
+            self._unplaced += data
+            if self._rank == 0 or self._has_waited_for_word(urgent, last):
+                self._place()
+        self._ended = last
+
+    def _place(self) -> None:
+        self._placed = True
+        self._guard.run(_FILE, self._placement.settle)
+        self._put(bytes(self._unplaced))
+        self._unplaced.clear()
+        self._placement.announce()
+
+    def _has_waited_for_word(self, urgent: bool, last: bool) -> bool:
+        now_s = time.monotonic()
+        while last and not self._placement.word and time.monotonic() < now_s + _LAST_PATIENCE_S:
+            time.sleep(0.01)
+        if urgent and self._waiting_since_s is None:
+            self._waiting_since_s = now_s
+        waited = self._waiting_since_s is not None and now_s > self._waiting_since_s + _PATIENCE_S
+        return bool(self._placement.word or last or waited or len(self._unplaced) > _MOST_BYTES)
+
+    def _put(self, data: bytes) -> None:
+        if not data:
+            return
+        if self.relay and not self._placement.shares_disk:
+            self.relay(data)
+        folder = self._placement.folder()
+        if folder is None:
+            return
+        start_s = time.monotonic()
+        self._guard.run(_FILE, writer.append, folder.record(self._rank), data)
+        took_s = time.monotonic() - start_s
+        if took_s > _SLOW_WRITE_S and not self._warned_of_delay and not self._guard.off:
+            self._warned_of_delay = True
+            warn(f"a write to {folder.path} took {took_s:.0f} s; training did not wait for it")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every line, the last included, is on disk."""
+        return self._ended and _FILE not in self._guard.off

@@ -1,0 +1,174 @@
+"""The phase ledger: every moment of the training thread's time has exactly one label."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from perfkit.recording.tape import (
+    FORWARD,
+    IN_VALIDATION,
+    OTHER,
+    VALIDATION,
+    Pause,
+    Slots,
+    Tape,
+)
+
+# Reached only when no tape is cut for hours, as in a long job that follows training.
+_MOST_PAUSES = 100_000
+
+#: A segment, as its tape and its index there.
+Position = tuple[Tape, int]
+
+
+class Ledger:
+    """A stack of open phases that notes each change of the innermost one on a tape.
+
+    It adds nothing up: a boundary costs two appends, and the sums are made in the background.
+    Calls from any thread but the one that started it are ignored, except for `mark`.
+    """
+
+    def __init__(self, slots: Slots, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+        self.slots = slots
+        self.clock_ns = clock_ns
+        self.thread: int | None = None
+        #: Records a device event at a boundary. Given an event, it records that one again.
+        self.stamp: Callable[..., Any] | None = None
+        self.phase_listeners: list[Callable[[str], None]] = []
+        #: Appended to from any thread, and carved out of the segments later.
+        self.pauses: deque[Pause] = deque(maxlen=_MOST_PAUSES)
+        self.tape = Tape(0, OTHER, 0)
+        self._opened = [OTHER]
+        self._labels = [OTHER]
+        self._mark: tuple[int, Any] | None = None
+
+    def start(self, step: int) -> None:
+        self.tape = Tape(step, OTHER, self.clock_ns())
+        self.thread = get_ident()
+
+    @property
+    def label(self) -> int:
+        return self._labels[-1]
+
+    @property
+    def position(self) -> Position:
+        """The segment under way."""
+        return self.tape, len(self.tape.labels) - 1
+
+    def open(self, label: int) -> None:
+        if get_ident() != self.thread:
+            return
+        self._opened.append(label)
+        outer = self._labels[-1]
+        if outer & IN_VALIDATION:
+            label = outer if label <= FORWARD else label | IN_VALIDATION
+        self._labels.append(label)
+        if label != outer:
+            self._cross(label)
+
+    def close(self, label: int) -> None:
+        """End the innermost phase with this label, and any left open inside it."""
+        if get_ident() != self.thread:
+            return
+        opened, labels = self._opened, self._labels
+        inner = labels[-1]
+        if opened[-1] == label and len(opened) > 1:
+            del opened[-1], labels[-1]
+        elif label in opened[1:]:
+            depth = len(opened) - 1 - opened[::-1].index(label)
+            del opened[depth:], labels[depth:]
+        if labels[-1] != inner:
+            self._cross(labels[-1])
+
+    def _cross(self, label: int) -> None:
+        tape = self.tape
+        tape.times_ns.append(self.clock_ns())
+        tape.labels.append(label)
+        if self.stamp:
+            tape.events.append(self.stamp())
+        if self.phase_listeners:
+            phase = self.slots.phase(label)
+            for listener in self.phase_listeners:
+                listener(phase)
+
+    def split(self) -> None:
+        """Cross a boundary with no change of phase, so that what came before can be rebooked."""
+        self._cross(self._labels[-1])
+
+    def mark(self) -> None:
+        """From any thread: note this moment, in place of any earlier mark."""
+        earlier_event = self._mark[1] if self._mark else None
+        self._mark = (self.clock_ns(), self.stamp(earlier_event) if self.stamp else None)
+
+    @property
+    def is_marked(self) -> bool:
+        return self._mark is not None
+
+    def book_since_mark(self, label: int | None) -> None:
+        """Just before a `close`: give `label` the time since the mark. None forgets the mark."""
+        if get_ident() != self.thread:
+            return
+        mark, self._mark = self._mark, None
+        tape = self.tape
+        if mark and label is not None and mark[0] >= tape.times_ns[-1]:
+            tape.times_ns.append(mark[0])
+            tape.labels.append(label | self.label & IN_VALIDATION)
+            if self.stamp:
+                tape.events.append(mark[1])
+
+    def book_as_validation(self, start: Position, end: Position) -> None:
+        """Rebook the segments from `start` up to `end`, as far as they are still on this tape."""
+        labels = self.tape.labels
+        for index in self._indices(start, end):
+            label = labels[index]
+            absorbed = label <= FORWARD or label == OTHER
+            labels[index] = VALIDATION if absorbed else label | IN_VALIDATION
+
+    def book_other_as(self, label: int, start: Position, end: Position) -> None:
+        labels = self.tape.labels
+        for index in self._indices(start, end):
+            if labels[index] == OTHER:
+                labels[index] = label
+
+    def _indices(self, start: Position, end: Position) -> range:
+        return range(*(index if tape is self.tape else 0 for tape, index in (start, end)))
+
+    def cut(self, *, ends_step: bool) -> Tape:
+        """Close the tape at this moment and go on with a new one."""
+        tape = self.tape
+        tape.times_ns.append(self.clock_ns())
+        if self.stamp:
+            tape.events.append(self.stamp())
+        self.tape = Tape(tape.step + ends_step, self._labels[-1], tape.times_ns[-1])
+        if not ends_step:
+            for fact in Tape.FACTS:
+                setattr(self.tape, fact, getattr(tape, fact))
+        return self._closed(tape, ends_step)
+
+    def stop(self, *, ends_step: bool, at_last_boundary: bool) -> Tape:
+        """Close the last tape, now or where the last phase ended."""
+        self.thread = None
+        tape = self.tape
+        if at_last_boundary and tape.labels[-1] == OTHER and len(tape.labels) > 1:
+            del tape.labels[-1]
+        else:
+            idle = at_last_boundary and tape.labels[-1] == OTHER
+            tape.times_ns.append(tape.times_ns[-1] if idle else self.clock_ns())
+            if self.stamp:
+                tape.events.append(None if idle else self.stamp())
+        return self._closed(tape, ends_step)
+
+    def _closed(self, tape: Tape, ends_step: bool) -> Tape:
+        pauses = self.pauses
+        if pauses:
+            taken: list[Pause] = []
+            while pauses and pauses[0][0] < tape.times_ns[-1]:
+                taken.append(pauses.popleft())
+            tape.pauses = taken
+        tape.ends_step = ends_step
+        tape.closed = True
+        return tape

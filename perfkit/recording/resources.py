@@ -1,0 +1,79 @@
+"""Samples of memory, and of how busy the host's cores are."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from perfkit.recording.part import Host
+
+_LOAD_EVERY_S = 10.0
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+class Resources:
+    """Made on the training thread, which also calls `sample_device`; the rest is background."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._process = psutil.Process()
+        self._schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        self._cores = usable_cores()
+        self._device_bytes: dict[str, int] = {}
+        self._samples: list[tuple[int, dict[str, int]]] = []
+        self._sampled_step: int | None = None
+        self._load: tuple[float, dict[str, float]] | None = None
+        self.latest_bytes: dict[str, int] = {}
+
+    def sample_device(self) -> None:
+        """Between steps, so that one sample can be compared with the next."""
+        self._device_bytes = self._host.device.memory_bytes()
+
+    def sample(self, last: bool = False) -> None:
+        step = self._host.step
+        if last or step != self._sampled_step:
+            self._sampled_step = step
+            self.latest_bytes = {"host": self._process.memory_info().rss, **self._device_bytes}
+            self._samples.append((step, self.latest_bytes))
+        if last or self._load is None or time.monotonic() > self._load[0] + _LOAD_EVERY_S:
+            self._sample_load()
+
+    def take_memory(self) -> dict[str, Any] | None:
+        samples, self._samples = self._samples, []
+        if not samples:
+            return None
+        return {
+            "steps": [step for step, _ in samples],
+            "bytes": {name: [sizes.get(name) for _, sizes in samples] for name in samples[-1][1]},
+        }
+
+    def _sample_load(self) -> None:
+        per_core = psutil.cpu_times(percpu=True)
+        totals = {
+            "process_cpu_s": time.process_time(),
+            "idle_core_s": sum(per_core[core].idle for core in self._cores if core < len(per_core)),
+        }
+        if self._schedstat.exists():
+            # The time that the training thread was ready to run and had no core.
+            totals["queued_s"] = int(self._schedstat.read_text().split()[1]) / 1e9
+        now_s = time.monotonic()
+        if self._load:
+            then_s, before = self._load
+            spent = {k: round(v - before[k], 3) for k, v in totals.items() if k in before}
+            self._host.write(
+                "load",
+                seconds=round(now_s - then_s, 3),
+                host_available_bytes=psutil.virtual_memory().available,
+                **spent,
+            )
+        self._load = (now_s, totals)

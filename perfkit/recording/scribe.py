@@ -1,0 +1,174 @@
+"""The background half of recording: it adds tapes up and turns everything into lines."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from perfkit.guard import Guard
+from perfkit.recording.fold import Fold
+from perfkit.recording.journal import Journal
+from perfkit.recording.meter import Meter
+from perfkit.recording.part import Part
+from perfkit.recording.resources import Resources
+from perfkit.recording.tape import IN_VALIDATION, Slots, Tape
+from perfkit.runs.block import Block
+from perfkit.runs.durations import Durations
+
+# Under 5 s, so that with a tick's delay nothing waits longer than that to be written.
+_FLUSH_EVERY_S = 4.0
+# About 30 MB of tapes. A disk that blocks for longer than these last costs steps, which are counted.
+_MOST_TAPES = 30_000
+_RECENT_STEPS = 512
+
+
+class WindowSink(Protocol):
+    def add_block(self, block: Block) -> None: ...
+    def add_count(self, name: str, step: int, value: float) -> None: ...
+    def send_complete(self, memory_bytes: dict[str, int], last: bool) -> None: ...
+
+
+class Scribe(Part):
+    name = "the record"
+    close_within_s = 3.0
+
+    def __init__(
+        self,
+        *,
+        slots: Slots,
+        meter: Meter,
+        resources: Resources,
+        journal: Journal,
+        windows: WindowSink,
+        guard: Guard,
+        every_n: int,
+    ) -> None:
+        self._meter = meter
+        self._resources = resources
+        self._journal = journal
+        self._guard = guard
+        self._every_n = every_n
+        self._add_block = guard.wrap("live windows", windows.add_block)
+        self._add_count = guard.wrap("live windows", windows.add_count)
+        self._send_windows = guard.wrap("live windows", windows.send_complete)
+        self._folds = {clock: Fold(slots, clock) for clock in ("host", "device")}
+        self._tapes: dict[str, deque[Tape]] = {"host": deque(), "device": deque()}
+        self._blocks_are_due = False
+        self._timers: dict[str, dict[str, Durations]] = {}
+        self._flushed_s = time.monotonic()
+        self._has_steps = False
+        self.left_out: set[int] = set()
+        self.recent_steps: tuple[tuple[int, float], ...] = ()
+        #: Set before `close`: the fields of the last line.
+        self.ending: dict[str, str | None] = {}
+
+    def add(self, tape: Tape, clock: str = "host") -> bool:
+        """On the training thread. True if the tape completes a window, which is written at once."""
+        tapes = self._tapes[clock]
+        if len(tapes) < _MOST_TAPES:
+            tapes.append(tape)
+        else:
+            self._journal.dropped[f"steps on the {clock} clock"] += tape.ends_step
+        if tape.ends_step and (tape.step + 1) % self._every_n == 0:
+            self._blocks_are_due = True
+            return True
+        return False
+
+    def tick(self) -> None:
+        self._meter.move_readings_to(self._timers)
+        self._guard.run("memory and load", self._resources.sample)
+        now_s = time.monotonic()
+        if self._blocks_are_due or now_s > self._flushed_s + _FLUSH_EVERY_S:
+            self._blocks_are_due = False
+            self._flushed_s = now_s
+            self._write_all()
+        self._journal.flush(urgent=self._has_steps)
+        self._send_windows(self._resources.latest_bytes, False)
+
+    def close(self) -> None:
+        self._meter.move_readings_to(self._timers)
+        self._guard.run("memory and load", self._resources.sample, True)
+        self._write_all()
+        for clock, fold in self._folds.items():
+            if unfinished_us := fold.unfinished_us():
+                self._journal.write("tail", clock=clock, us=unfinished_us)
+        self._send_windows(self._resources.latest_bytes, True)
+        self._journal.write("end", **self.ending)
+        self._journal.flush(last=True)
+
+    def _write_all(self) -> None:
+        for clock, fold in self._folds.items():
+            for tapes in self._take_runs(self._tapes[clock]):
+                if block := fold(tapes):
+                    self._write_block(block)
+        self._write_counts()
+        if self._timers:
+            timers, self._timers = self._timers, {}
+            records = {
+                name: {clock: durations.as_record() for clock, durations in clocks.items()}
+                for name, clocks in timers.items()
+            }
+            self._journal.write("timers", timers=records)
+        if memory := self._resources.take_memory():
+            self._journal.write("memory", **memory)
+        dropped = self._meter.dropped
+        self._meter.dropped -= dropped
+        self._journal.dropped["timer and counter readings"] += dropped
+
+    def _take_runs(self, queue: deque[Tape]) -> Iterator[list[Tape]]:
+        """The queued tapes, split at the end of each window and wherever some were dropped."""
+        run: list[Tape] = []
+        for _ in range(len(queue)):
+            tape = queue.popleft()
+            if run and (
+                tape.times_ns[0] != run[-1].times_ns[-1]
+                or (run[-1].ends_step and tape.step % self._every_n == 0)
+            ):
+                yield run
+                run = []
+            run.append(tape)
+        if run:
+            yield run
+
+    def _write_block(self, block: Block) -> None:
+        self._has_steps = True
+        steps = range(block.first_step, block.first_step + block.n)
+        if self.left_out:
+            block.facts["left_out"] = np.array([step in self.left_out for step in steps], np.int64)
+        self._journal.write("steps", **block.as_record())
+        self._add_block(block)
+        if block.clock == "host":
+            step_s = (sum(block.us.values(), -block.facts["validating_us"]) / 1e6).tolist()
+            recent = (row for row in zip(steps, step_s, strict=True) if row[0] not in self.left_out)
+            self.recent_steps = (*self.recent_steps, *recent)[-_RECENT_STEPS:]
+
+    def _write_counts(self) -> None:
+        counts = self._meter.counts
+        by_step: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(int))
+        in_validation: dict[str, float] = defaultdict(int)
+        for _ in range(len(counts)):
+            name, value, (tape, index) = entry = counts.popleft()
+            if not tape.closed:  # The batch may yet turn out to be validation.
+                counts.append(entry)
+            elif not math.isfinite(value):
+                self._journal.dropped["counts that were not finite"] += 1
+            elif tape.labels[min(index, len(tape.labels) - 1)] & IN_VALIDATION:
+                in_validation[name] += value
+            else:
+                by_step[name][tape.step] += value
+        for name in {*by_step, *in_validation}:
+            values = by_step[name]
+            self._journal.write(
+                "counts",
+                name=name,
+                steps=list(values),
+                values=list(values.values()),
+                in_validation=in_validation[name],
+            )
+            for step, value in values.items():
+                self._add_count(name, step, value)
