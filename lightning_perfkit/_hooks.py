@@ -92,7 +92,7 @@ class Fit:
 
     def _booking_backward(self, function: Function) -> Function:
         recorder, after = self._recorder, self.session.after_backward
-        # Under manual optimisation Lightning turns DDP's own flag off, and starts the reducer itself.
+        # In manual optimisation Lightning turns DDP's flag off, and starts the reducer itself.
         always_reduces = not self._trainer.lightning_module.automatic_optimization
 
         def backward(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +151,7 @@ class Fit:
 
     def _fetches_itself(self) -> bool:
         """Whether a step is over although no fetch has come to end it."""
-        return self._trainer.global_step != self._global_step
+        return bool(self._trainer.global_step != self._global_step)
 
     def _on_batch_end(self, batch: Any) -> None:
         self._in_batch = False

@@ -1,4 +1,4 @@
-"""What users call in their own code. With no run active, or under torch.compile, they do nothing."""
+"""What users call in their own code. With no run, or under torch.compile, they do nothing."""
 
 from __future__ import annotations
 

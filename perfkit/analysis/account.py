@@ -118,8 +118,7 @@ class Account:
     @cached_property
     def traced(self) -> Mask:
         """The steps that a profiler disturbed on any rank."""
-        traced: Mask = self.fact("left_out").any(0)
-        return traced
+        return np.asarray(self.fact("left_out").any(0))
 
     @cached_property
     def warm_up(self) -> Mask:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,6 @@ def dataloader(host: Account) -> dict[str, Any] | None:
         **describe(host.steady if host.steady.any() else slice(None), True),
         "windows": [
             {"step": int(host.steps[end - 1]) + 1, **describe(slice(start, end), by_rank)}
-            for start, end in zip(edges, edges[1:], strict=False)
+            for start, end in pairwise(edges)
         ],
     }

@@ -48,6 +48,6 @@ class ClosingReport(Part):
         elif folder and self._journal.is_whole:
             print(
                 printable(
-                    f"perfkit: the run is too large to sum up here. See: perfkit report {folder.path}"
+                    f"perfkit: too large a run to sum up here. See: perfkit report {folder.path}"
                 )
             )

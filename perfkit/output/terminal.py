@@ -75,7 +75,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _heading(summary: Summary) -> Text:
-    status = _STATUS.get(summary["status"], summary["status"])
+    status = _STATUS.get(summary["status"]) or str(summary["status"])
     failed = [rank for rank in summary["ranks"] if rank["error"]]
     if failed:
         on = f" on {name_ranks([r['rank'] for r in failed])}" if summary["world_size"] > 1 else ""
@@ -212,7 +212,7 @@ def _fetches(dataloader: Summary) -> str:
 def _trace(window: Summary) -> str:
     paths = window["paths"]
     more = f" and {len(paths) - 1} more" * (len(paths) > 1)
-    return window["message"] + (f": {paths[0]}{more}" if paths else "")
+    return str(window["message"]) + (f": {paths[0]}{more}" if paths else "")
 
 
 def _grid(facts: list[tuple[str, str]]) -> Table:

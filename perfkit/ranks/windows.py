@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,7 +120,7 @@ class WindowPacker:
         if not kept.any():
             kept = host["taken"]
 
-        fields: dict[str, float] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
+        fields: dict[str, Any] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
         for name, column in timed.items():
             if phase_of(name) in PHASES:
                 fields[phase_of(name)] += column @ kept

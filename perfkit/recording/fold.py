@@ -48,7 +48,8 @@ class Fold:
         ended = [tape for tape in tapes if tape.ends_step]
         n = len(ended)
         rows = np.repeat([tape.step - first_step for tape in tapes], sizes)
-        table = np.bincount(rows * width + labels, spent_us, (n + 1) * width).reshape(-1, width)
+        sums_us = np.bincount(rows * width + labels, spent_us, (n + 1) * width)
+        table: Floats = np.asarray(sums_us, np.float64).reshape(-1, width)
         pauses = list(chain.from_iterable(tape.pauses for tape in tapes))
         for index, label, taken_us in _carve(pauses, times_ns, spent_us, backlog_us):
             table[rows[index], labels[index]] -= taken_us

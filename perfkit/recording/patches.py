@@ -73,9 +73,9 @@ def _without_our_wrappers(replicate: Function) -> Function:
     """DataParallel copies a module's attributes, and a replica must not call the original."""
 
     def replicate_cleanly(*args: Any) -> Any:
-        replica = replicate(*args)
+        replica: Any = replicate(*args)
         for name in ("_compiled_call_impl", "_replicate_for_data_parallel"):
-            vars(replica).pop(name, None)
+            replica.__dict__.pop(name, None)
         return replica
 
     return replicate_cleanly

@@ -22,7 +22,7 @@ from perfkit.runs.durations import Durations
 
 # Under 5 s, so that with a tick's delay nothing waits longer than that to be written.
 _FLUSH_EVERY_S = 4.0
-# About 30 MB of tapes. A disk that blocks for longer than these last costs steps, which are counted.
+# About 30 MB of tapes. Beyond that, a disk that blocks costs steps, which are counted.
 _MOST_TAPES = 30_000
 _RECENT_STEPS = 512
 

@@ -23,12 +23,13 @@ _FIXED = {
     "logging": "Log less often, or have the logger buffer its writes and flush in the background.",
     "callbacks": "Run that work less often, or move it off the training thread.",
     "gc": (
-        "Call `gc.freeze()` after set-up, so that collections skip long-lived objects. With several "
-        "ranks, `gc.disable()` and a `gc.collect()` on the same steps make the pauses overlap."
+        "Call `gc.freeze()` after set-up, so that collections skip long-lived objects. With "
+        "several ranks, `gc.disable()` and a `gc.collect()` on the same steps make the pauses "
+        "overlap."
     ),
     "compile": (
-        'Pad inputs to a few fixed shapes, or mark the sizes that vary as dynamic. TORCH_LOGS="recompiles" '
-        "says what changed each time."
+        "Pad inputs to a few fixed shapes, or mark the sizes that vary as dynamic. "
+        "TORCH_LOGS=recompiles says what changed each time."
     ),
     "imbalance": "Give the ranks equal work in each step: group samples by length, or pack them.",
     "growth": (
@@ -89,9 +90,7 @@ def _data(replay: Replay, rows: Sequence[int], on_some_ranks: bool) -> str:
     at_start = account.fact("starts_epoch")[list(rows)][:, account.steady] > 0
     if workers and at_start.mean() < 0.5 and data_us[at_start].sum() > data_us.sum() / 2:
         if loader.get("persistent_workers"):
-            return (
-                "Most of it is lost as an epoch starts, while the queue refills: use longer epochs."
-            )
+            return "Most of it is lost as each epoch refills the queue: use longer epochs."
         return "Most of it is lost as an epoch starts its workers: set `persistent_workers=True`."
 
     advice = _workers(replay, rows, workers)
@@ -112,8 +111,8 @@ def _workers(replay: Replay, rows: Sequence[int], workers: int) -> str:
     free = math.floor(idle + 1 - _FREE_SHARE)
     if not free and workers:
         return (
-            f"`num_workers` is {workers} and no core is idle, so more would not help: make a sample "
-            "cheaper, for example by preprocessing once, ahead of training."
+            f"`num_workers` is {workers} and no core is idle, so more would not help: make a "
+            "sample cheaper, for example by preprocessing once, ahead of training."
         )
     if not free:
         return (
@@ -134,7 +133,9 @@ def _workers(replay: Replay, rows: Sequence[int], workers: int) -> str:
 
 def _h2d(record: RankRecord) -> str:
     if record.header["environment"].get("device", "cpu").startswith("cpu"):
-        return "Nothing is copied on a CPU, so this is the work of a transfer hook: move it to the loader."
+        return (
+            "Nothing is copied on a CPU, so this is a transfer hook's work: move it to the loader."
+        )
     if _loader(record).get("pin_memory") is False:
         return "`pin_memory` is off: set `pin_memory=True`, and copy with `non_blocking=True`."
     return "Send fewer bytes (a smaller dtype, converted on the device) in fewer tensors."

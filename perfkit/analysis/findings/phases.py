@@ -47,7 +47,7 @@ _PEERS_SHARE = 0.25
 _UPDATE_US_A_PARAMETER = {"host": (0.025, 0.008), "device": (0.0005, 0.0001)}
 _UPDATE_FIXED_US = 4_000
 _DOMINANT_SHARE = 0.5
-# A graph is compiled again for the first change of shape and for evaluation. A third time is a habit.
+# A graph is compiled again for its first change of shape, and for evaluation. More is a habit.
 _USUAL_RECOMPILES = 2
 _GROWTH_RATIO = 1.3
 _GROWTH_PARTS = 5
@@ -109,7 +109,7 @@ def _straggler(replay: Replay, phase: str) -> Iterator[Finding]:
     for group in _groups_doing_the_same(replay):
         shared = replay.taken[group].all(0)
         if shared.sum() > 1:
-            cells = np.ix_(group, shared)
+            cells = np.ix_(group, np.flatnonzero(shared))
             removed_us[cells] = _excess_over_peers(us[cells], share * replay.wall_us / 2)
     rows = np.flatnonzero(removed_us.any(1)).tolist()
     gain_us = replay.gain_us(removed_us) if rows else 0.0
@@ -236,7 +236,7 @@ def _imbalance(replay: Replay) -> Iterator[Finding]:
     us = sum((replay.work_us[phase] for phase in phases), np.zeros_like(replay.comm_us))
     removed_us = np.zeros_like(us)
     for group in _groups_doing_the_same(replay):
-        cells = np.ix_(group, replay.taken[group].all(0))
+        cells = np.ix_(group, np.flatnonzero(replay.taken[group].all(0)))
         removed_us[cells] = us[cells] - us[cells].mean(0)
     gain_us = replay.gain_us(removed_us)
     slowest = Counter(removed_us.argmax(0).tolist())

@@ -43,7 +43,7 @@ def find(replay: Replay) -> tuple[list[dict[str, Any]], list[Finding]]:
     excess_us = np.stack([us[:, columns] for us in phase_us.values()]) - usual_us
     stalled_us = np.zeros_like(own_us)
     gain_in_comm_us = 0.0
-    events = []
+    events: list[dict[str, Any]] = []
     for at, column in enumerate(columns):
         row = int(over_us[:, column].argmax())
         index = int(excess_us[:, row, at].argmax())
