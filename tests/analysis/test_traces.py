@@ -84,9 +84,10 @@ def test_a_folder_joins_each_ranks_traces_and_reports_progress(tmp_path):
     assert calls[0][0] < calls[-1][0] == calls[-1][1]
 
 
-def test_a_table_saved_by_a_spreadsheet_and_without_steps(tmp_path):
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_table_saved_by_a_spreadsheet_and_without_steps(delimiter, tmp_path):
     text = "\ufeffName,Start Time(us),Duration(us)\r\nMatMul,1736405443881410.320\t,0.011\r\n,,\r\n"
-    (tmp_path / "kernel_details.csv").write_bytes(text.encode())
+    (tmp_path / "kernel_details.csv").write_bytes(text.replace(",", delimiter).encode())
     (row,) = analyze_traces(tmp_path)["ranks"][0]["steps"]
     assert (row["step"], row["compute_us"]) == (None, 0.011)
 

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import TextIO
 
 from perfkit.analysis.traces.model import (
     COMM,
@@ -43,26 +43,32 @@ def export_in(folder: Path) -> Path | None:
 
 def read_text(path: Path, on_read: OnRead) -> Trace:
     trace = Trace(path, _stated_rank(path))
-    with path.open("rb") as file:
-        rows = csv.reader(_lines(file, on_read))
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        delimiter = max(",;\t", key=file.readline().count)  # A spreadsheet may have saved it.
+        file.seek(0)
+        rows = csv.reader(_lines(file, on_read), delimiter=delimiter)
         try:
             header = [name.strip().lower() for name in next(rows, [])]
             if missing := [name for name in _COLUMNS if name not in header]:
                 raise PerfKitError(f"{path} is not a table of kernels: no column '{missing[0]}'")
-            for row in filter(any, rows):
-                _add_row(trace, dict(zip(header, row, strict=True)))
+            for row in rows:
+                if any(map(str.strip, row)):
+                    _add_row(trace, dict(zip(header, row, strict=True)))
         except PerfKitError:
             raise
         except (ArithmeticError, ValueError, csv.Error) as error:
-            raise PerfKitError(f"{path} is truncated or damaged at line {rows.line_num}") from error
+            raise PerfKitError(
+                f"{path} is truncated or damaged: line {rows.line_num} lacks a cell, "
+                "or its step, start or duration is not a number"
+            ) from error
     return trace
 
 
-def _lines(file: BinaryIO, on_read: OnRead) -> Iterator[str]:
+def _lines(file: TextIO, on_read: OnRead) -> Iterator[str]:
     for number, line in enumerate(file):
         if number % _ROWS_PER_REPORT == 0:
-            on_read(file.tell())
-        yield line.decode("utf-8-sig", errors="replace")
+            on_read(file.buffer.tell())
+        yield line
 
 
 def _add_row(trace: Trace, row: dict[str, str]) -> None:
