@@ -16,7 +16,7 @@ from perfkit.attachment import Attachment, updates_so_far
 from perfkit.job import Job
 from perfkit.loop import Loop
 from perfkit.phases import COLLECTIVES, CONTROL, DISPATCH
-from perfkit.recording.models import outermost
+from perfkit.recording.models import Wrappers
 from perfkit.recording.patches import Function, Patches
 from perfkit.session import Session
 from perfkit.settings import Settings
@@ -64,6 +64,7 @@ class AcceleratorAttachment(Attachment):
         super().__init__(settings)
         self._accelerator = accelerator
         self._own_patches = Patches()
+        self._wrappers = Wrappers()
         self._preparing = self._loaded_state = False
         self._skipped_batches = 0
 
@@ -73,6 +74,8 @@ class AcceleratorAttachment(Attachment):
         self._own_patches.wrap(accelerator, "end_training", self._ending_first)
         self._own_patches.wrap(accelerator, "free_memory", self._disarming_first)
         self._own_patches.wrap(accelerator, "load_state", self._noting_load)
+        if self._prepared("models"):
+            self._wrappers.search_heap()
         # Some libraries make an Accelerator of their own in mid-training, just to ask for the rank.
         if self._prepared("optimizers") or Attachment._armed is None:
             self._arm()
@@ -100,6 +103,7 @@ class AcceleratorAttachment(Attachment):
                 result = prepare(*args, **kwargs)
             finally:
                 self._preparing = False
+            self._wrappers.add(result if isinstance(result, tuple) else (result,))
             self._catch_up()
             return result
 
@@ -151,7 +155,7 @@ class AcceleratorAttachment(Attachment):
             self._armed_patches.wrap(getattr(data_loader, name, None), "__iter__", make_wrapper)
 
     def _models(self) -> list[torch.nn.Module]:
-        return outermost(self._prepared("models"))
+        return list(dict.fromkeys(map(self._wrappers.outermost, self._prepared("models"))))
 
     def _first_step(self) -> int:
         updates = updates_so_far(self._prepared("optimizers"))

@@ -281,7 +281,8 @@ class Session:
 
     @property
     def step(self) -> int:
-        return max(self.recorder.ledger.tape.step, self.job.first_step)
+        tape = self.recorder.ledger.tape
+        return max(tape.step + tape.ends_step, self.job.first_step)
 
     @property
     def in_validation(self) -> bool:

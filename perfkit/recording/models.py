@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.nn import Module
@@ -24,27 +25,35 @@ def replicated(models: Sequence[Module]) -> list[DistributedDataParallel]:
     return [m for m in map(uncompiled, models) if isinstance(m, DistributedDataParallel)]
 
 
-def outermost(models: Sequence[Module]) -> list[Module]:
-    """Each model as the loop calls it: inside any DDP and torch.compile wrappers.
+class Wrappers:
+    """Finds a model as the loop calls it: inside any DDP and torch.compile wrappers.
 
-    A model does not know its wrappers, and Accelerate keeps only the model, so they are found with
-    one pass over the heap, which takes some tens of milliseconds.
+    A model does not know its wrappers, and Accelerate keeps only the model.
     """
-    if not models:
-        return []
-    everything = gc.get_objects()
-    classes = {cls for cls in set(map(type, everything)) if issubclass(cls, Module)}
-    wrappers = {}
-    for module in [item for item in everything if type(item) in classes]:
-        held = {**vars(module).get("_modules", {}), **vars(module)}
-        inner = held.get("module" if isinstance(module, DistributedDataParallel) else "_orig_mod")
-        if inner is not None:
-            wrappers[id(inner)] = module
 
-    def wrapped(model: Module) -> Module:
-        return wrapped(wrappers[id(model)]) if id(model) in wrappers else model
+    def __init__(self) -> None:
+        self._around: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
-    return list(dict.fromkeys(map(wrapped, models)))
+    def add(self, candidates: Iterable[object]) -> None:
+        for module in candidates:
+            while isinstance(module, Module):
+                held = {**vars(module).get("_modules", {}), **vars(module)}
+                is_ddp = isinstance(module, DistributedDataParallel)
+                inner = held.get("module" if is_ddp else "_orig_mod")
+                if inner is not None:
+                    self._around[id(inner)] = module
+                module = inner
+
+    def search_heap(self) -> None:
+        """For wrappers that were made before we looked. Takes about a tenth of a second."""
+        everything = gc.get_objects()
+        classes = {cls for cls in set(map(type, everything)) if issubclass(cls, Module)}
+        self.add([item for item in everything if type(item) in classes])
+
+    def outermost(self, model: Module) -> Module:
+        while id(model) in self._around:
+            model = self._around[id(model)]
+        return model
 
 
 def describe_models(models: Sequence[Module]) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def _straggler(replay: Replay, phase: str) -> Iterator[Finding]:
     for group in _groups_doing_the_same(replay):
         shared = replay.taken[group].all(0)
         if shared.sum() > 1:
-            cells = np.ix_(group, np.flatnonzero(shared))
+            cells = np.ix_(np.array(group), np.flatnonzero(shared))
             removed_us[cells] = _excess_over_peers(us[cells], share * replay.wall_us / 2)
     rows = np.flatnonzero(removed_us.any(1)).tolist()
     gain_us = replay.gain_us(removed_us) if rows else 0.0
@@ -236,7 +236,7 @@ def _imbalance(replay: Replay) -> Iterator[Finding]:
     us = sum((replay.work_us[phase] for phase in phases), np.zeros_like(replay.comm_us))
     removed_us = np.zeros_like(us)
     for group in _groups_doing_the_same(replay):
-        cells = np.ix_(group, np.flatnonzero(replay.taken[group].all(0)))
+        cells = np.ix_(np.array(group), np.flatnonzero(replay.taken[group].all(0)))
         removed_us[cells] = us[cells] - us[cells].mean(0)
     gain_us = replay.gain_us(removed_us)
     slowest = Counter(removed_us.argmax(0).tolist())
