@@ -19,6 +19,8 @@ def optional_parts(settings: Settings, job: Job) -> Iterator[tuple[str, Maker]]:
         yield "bandwidth probes", _maker("transfer.part", "BandwidthProbes")
     if settings.modules:
         yield "module timers", _maker("recording.modules", "ModuleTimers")
+    if settings.upload:
+        yield "the upload", _maker("output.upload", "Upload")
     yield "publishing", job.parts
 
 

@@ -119,7 +119,7 @@ class Publisher(Part):
     def _note_runs(self) -> None:
         for run in self._current_runs():
             if id(run) not in self._runs:
-                self._runs[id(run)] = WandbRun(self._host, run)
+                self._runs[id(run)] = WandbRun.of(self._host, run)
 
     def _publish(self, row: Row, now: int) -> None:
         self._note_runs()

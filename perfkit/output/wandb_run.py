@@ -14,7 +14,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from perfkit.output.metrics import STEP_KEY, Row
 from perfkit.recording.part import Host
@@ -31,6 +31,15 @@ def active_run() -> Any:
 
 class WandbRun:
     name = "publishing to wandb"
+    #: Those that still hold windows of a training that is over, by the id of their run.
+    _lingering: ClassVar[dict[int, WandbRun]] = {}
+
+    @classmethod
+    def of(cls, host: Host, run: Any) -> WandbRun:
+        """A second training in one run queues behind the first one's windows."""
+        self = cls._lingering.pop(id(run), None) or cls(host, run)
+        self._host, self._released = host, False
+        return self
 
     def __init__(self, host: Host, run: Any) -> None:
         self._host = host
@@ -45,6 +54,8 @@ class WandbRun:
         self._open_step, self._our_step = 0, -1
         self._following = self._writing = self._released = False
         self._user_gives_steps = self._user_lets_wandb_count = self._steps_are_free = False
+        # At exit wandb closes its runs without `finish`. This runs before that.
+        atexit.register(self._at_exit)
 
     def log(self, row: Row, now: int) -> None:
         if self._is_finished():
@@ -56,6 +67,8 @@ class WandbRun:
                 self._host.write("dropped", what="windows that wandb had no row for", count=1)
             self._held.append(row)
             self._write_what_is_safe()
+            if self._held:  # The charts are behind, but the latest figures can still be seen.
+                self._run.summary.update(row)
 
     def summarise(self, values: dict[str, Any]) -> None:
         if values and not self._is_finished():
@@ -65,7 +78,10 @@ class WandbRun:
         """Our wrappers outlive training only while windows wait for a row, and we are not off."""
         self._released = True
         still_needed = self._host.guarded(self.name, bool)(self._held)
-        if not still_needed:
+        if still_needed:
+            self._lingering[id(self._run)] = self
+        else:
+            self._lingering.pop(id(self._run), None)
             self._patches.undo()
             atexit.unregister(self._at_exit)
 
@@ -84,12 +100,11 @@ class WandbRun:
         run = self._run
         run.define_metric(STEP_KEY)
         # In shared mode the server numbers the rows, and `step=` is ignored.
-        self._steps_are_free = run.settings.mode == "shared"
+        self._steps_are_free |= run.settings.mode == "shared"
         if not self._steps_are_free:
             self._open_step = run.step
             self._patches.wrap(run, "_log", self._calling_first(self._before_users_row))
             self._patches.wrap(run, "_finish", self._calling_first(self._before_the_end))
-            atexit.register(self._at_exit)
 
     def _calling_first(self, ours: Callable[..., None]) -> Callable[..., Any]:
         def make_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
