@@ -1,5 +1,5 @@
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import GeneralTracker
 
@@ -36,6 +36,7 @@ def train(scenario):
 
     accelerator = new_accelerator(
         cpu=scenario.device == "cpu",
+        dataloader_config=DataLoaderConfiguration(non_blocking=scenario.device != "cpu"),
         gradient_accumulation_steps=scenario.accumulate,
         log_with=SlowTracker() if scenario.logs else None,
     )

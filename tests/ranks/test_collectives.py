@@ -1,0 +1,226 @@
+"""Two gloo ranks, with collectives in all the places where real jobs have them."""
+
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.conformance.scenario import Scenario, sleep
+from tests.rigs.noise import TRIES
+from tests.rigs.ranks import run_ranks
+
+RANK = int(os.environ.get("RANK", 0))
+DELAY_S, STEPS = 0.08, 12
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def train(scenario, *, model=None, after_step=None, before=None, join=False, **arguments):
+    """An Accelerate loop that the checks can reach into. Gives the report on every rank."""
+    import accelerate_perfkit
+    from tests.conformance.drivers.accelerate_loop import new_accelerator
+
+    accelerator = new_accelerator(cpu=True, **arguments)
+    loader = accelerator.prepare(scenario.loader())
+    if model is None:
+        model = accelerator.prepare(scenario.model())
+    else:
+        accelerator._models.append(model)  # Accelerate itself shards only on accelerators.
+    optimizer = accelerator.prepare(scenario.optimizer(model.parameters()))
+    if before:
+        before(model)
+    with accelerate_perfkit.attach(accelerator, **scenario.settings or {"enabled": False}):
+        with model.join(enable=join) if hasattr(model, "join") else torch.enable_grad():
+            for index, batch in enumerate(loader):
+                if join and RANK == 0 and index == 10:
+                    break
+                accelerator.backward(scenario.loss(model(batch["x"]), batch))
+                optimizer.step()
+                optimizer.zero_grad()
+                if after_step:
+                    after_step(accelerator)
+    dist.barrier()
+    return scenario.settings and scenario.report()
+
+
+def on_rank(rank, folder, place, **options):
+    plants = {place: sleep(DELAY_S)} if rank == RANK else {}
+    return Scenario(folder, batches=STEPS, world_size=2, plants=plants, **options)
+
+
+def causes(report):
+    return [(finding["cause"], finding["ranks"]) for finding in report["findings"]]
+
+
+def seconds(report, phase):
+    return [rank["phases_s"][phase] for rank in report["ranks"]]
+
+
+def about(steps):
+    return pytest.approx(steps * DELAY_S, rel=0.15)
+
+
+@check
+def a_slow_all_reduce_is_comm_with_no_culprit(folder):
+    def slow_link(state, bucket):
+        work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+        return work.get_future().then(lambda done: (time.sleep(DELAY_S), done.value()[0])[1])
+
+    scenario = Scenario(folder, batches=STEPS, world_size=2)
+    report = train(scenario, before=lambda model: model.register_comm_hook(None, slow_link))
+    assert causes(report)[0] == ("comm", [])
+    assert seconds(report, "comm") == [about(STEPS)] * 2
+
+
+@check
+def a_rotating_straggler_is_wait_and_not_comm(folder):
+    def every_other_step():
+        if scenario.visits["forward"] % 2 == RANK:
+            time.sleep(DELAY_S)
+
+    scenario = Scenario(folder, batches=STEPS, world_size=2, plants={"forward": every_other_step})
+    report = train(scenario)
+    assert causes(report)[0] == ("imbalance", [])
+    assert seconds(report, "wait") == [about(STEPS / 2)] * 2
+
+
+@check
+def a_collective_inside_forward_does_not_get_the_victim_blamed(folder):
+    scenario = on_rank(1, folder, "data")
+    scenario.plants["forward"] = lambda: dist.all_reduce(torch.ones(1))
+    report = train(scenario)
+    assert seconds(report, "forward")[0] > 0.7 * STEPS * DELAY_S
+    assert causes(report) == [("data", [1])]
+    assert report["findings"][0]["speedup"] > 2
+    assert any("inside forward" in note for note in report["notes"])
+
+
+@check
+def gather_and_barrier_are_split_too(folder):
+    for name, collective in (
+        ("gather", lambda accelerator: accelerator.gather(torch.ones(1))),
+        ("barrier", lambda accelerator: accelerator.wait_for_everyone()),
+    ):
+        report = train(on_rank(1, folder / name, "optimizer"), after_step=collective)
+        assert causes(report)[0] == ("optimizer", [1])
+        assert seconds(report, "wait")[0] == about(STEPS)
+
+
+@check
+def uneven_batches_with_join_give_whole_statistics(folder):
+    report = train(Scenario(folder, batches=12, world_size=2), join=True)
+    assert report["status"] == "finished"
+    assert [rank["steps"] for rank in report["ranks"]] == [10, 12]
+    assert [rank["rank"] for rank in report["dataloader"]["ranks"]] == [0, 1]
+
+
+@check
+def the_dispatcher_is_data_on_rank_0_and_wait_elsewhere(folder):
+    report = train(on_rank(0, folder, "data", iterable=True))
+    assert seconds(report, "data")[0] == about(2 * STEPS)
+    assert seconds(report, "wait")[1] == about(2 * STEPS)
+    assert causes(report)[0] == ("data", [0])
+    assert "dispatch_batches" in report["findings"][0]["advice"]
+
+
+@check
+def fsdp2_is_recorded_and_unharmed(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    weights = []
+    for settings in (None, {}):
+        scenario = on_rank(1, folder, "data", settings=settings)
+        model = fully_shard(scenario.model(), mesh=init_device_mesh("cpu", (2,)))
+        report = train(scenario, model=model)
+        weights.append([parameter.full_tensor() for parameter in model.parameters()])
+    assert all(map(torch.equal, *weights))
+    assert report["steps"] == STEPS
+    assert causes(report)[0] == ("data", [1])
+    assert not {"forward", "backward"} & {cause for cause, _ in causes(report)}
+    assert any("FSDP2's collectives are inside forward and backward" in n for n in report["notes"])
+
+
+@check
+def weights_under_ddp_are_those_of_a_run_without_it(folder):
+    from tests.conformance import drivers
+
+    for name in ("accelerate_loop", "lightning_automatic", "lightning_manual"):
+        options = {"world_size": 2, "buffers": True, "accumulate": 2, "validate_every": 3}
+        plain, recorded = (
+            drivers.load(name).train(Scenario(folder / name, settings=settings, **options))
+            for settings in (None, {"every_n": 2})
+        )
+        assert all(torch.equal(plain[key], recorded[key]) for key in plain)
+
+
+@check
+def only_the_last_gradient_stays_hooked(folder):
+    def count_hooks(accelerator):
+        parameters = accelerator._models[0].parameters()
+        hooked.append(sum(bool(p._post_accumulate_grad_hooks) for p in parameters))
+
+    hooked, models = [], []
+    train(Scenario(folder, world_size=2), after_step=count_hooks, before=models.append)
+    assert set(hooked) == {1}
+    assert not any(p._post_accumulate_grad_hooks for p in models[0].parameters())
+
+
+@check
+def rank_0s_folder_alone_names_a_slow_rank_on_another_disk(folder):
+    from perfkit.analysis.summary import summarise
+    from perfkit.runs.reader import read_run
+
+    train(on_rank(1, folder, "backward", settings={"dir": str(folder / f"disk{RANK}")}))
+    report = summarise(read_run(folder / "disk0"))
+    assert (report["status"], causes(report)[0]) == ("finished", ("backward", [1]))
+    (own,), (copy,) = (folder / "disk1").glob("*.jsonl"), (folder / "disk0").glob("*relayed*")
+    assert own.read_bytes() == copy.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("collectives")
+    run_ranks(2, __file__, folder, folder=folder, timeout_s=500)
+    return json.loads((folder / "failures.json").read_text())
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(failures, name):
+    assert failures[name] is None, failures[name]
+
+
+def _failure(function, folder):
+    """The same on both ranks, so that they try again together."""
+    failures = [None, None]
+    try:
+        function(folder)
+        failure = None
+    except AssertionError:
+        failure = traceback.format_exc()
+    dist.all_gather_object(failures, failure)
+    return failures[0] or failures[1]
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    root, found = Path(sys.argv[1]), {}
+    for name, function in CHECKS.items():
+        for number in range(TRIES):
+            found[name] = _failure(function, root / f"{name}-{number}")
+            if found[name] is None:
+                break
+    if RANK == 0:
+        (root / "failures.json").write_text(json.dumps(found))
+    dist.destroy_process_group()
