@@ -43,6 +43,7 @@ class Account:
         self.ranks = [record.rank for record in run.ranks]
         self._tables = [self._table_of(record) for record in run.ranks]
         self.steps = _all_steps(self._tables)
+        self._places: dict[int, tuple[Any, Any]] = {}
         #: Whether a rank finished a step. Where it did not, every figure is 0.
         self.taken: Mask = np.zeros((len(self.ranks), len(self.steps)), bool)
         for row, table in enumerate(self._tables):
@@ -56,10 +57,11 @@ class Account:
             slot: np.array([[table.tail_us.get(slot, 0)] for table in self._tables], np.float32)
             for slot in self.slots
         }
+        ended = self._ended_together()
+        #: By rank: whether it took the last step, and wrote down what followed it.
+        self.ended_together: Mask = ended[:, 0]
         #: By phase and rank: the time after the last finished step.
-        self.tail_us = {
-            phase: us[:, 0] for phase, us in self._by_phase(tails, self._ended_together()).items()
-        }
+        self.tail_us = {phase: us[:, 0] for phase, us in self._by_phase(tails, ended).items()}
         self.total_us: Values = sum(self.phase_us.values(), np.zeros_like(self.taken, np.float32))
         #: A step's length leaves out any validation that ran in it.
         self.step_us: Values = self.total_us - self._gather("facts", "validating_us", self._tables)
@@ -73,6 +75,8 @@ class Account:
         """Where a table's steps are among ours, and which of its steps those are."""
         if np.array_equal(table.steps, self.steps):
             return slice(None), slice(None)
+        if np.array_equal(table.steps, self.steps[: len(table.steps)]):  # As in a running job.
+            return slice(len(table.steps)), slice(None)
         _, ours, theirs = np.intersect1d(self.steps, table.steps, True, True)
         return ours, theirs
 
@@ -80,7 +84,9 @@ class Account:
         values = np.zeros(self.taken.shape, np.float32)
         for row, table in enumerate(tables):
             if (column := getattr(table, group).get(name)) is not None:
-                ours, theirs = self._place(table)
+                if id(table) not in self._places:
+                    self._places[id(table)] = self._place(table)
+                ours, theirs = self._places[id(table)]
                 values[row, ours] = column[theirs]
         return values
 
@@ -110,9 +116,13 @@ class Account:
         np.maximum(phase_us["comm"], 0, out=phase_us["comm"])
         return phase_us
 
+    @cached_property
+    def ranks_in_step(self) -> NDArray[np.int64]:
+        return np.asarray(np.maximum(self.taken.sum(0), 1))
+
     def over_ranks(self, values: Values) -> Values:
         """Each step's mean over the ranks that took it."""
-        mean: Values = (values.sum(0) / np.maximum(self.taken.sum(0), 1)).astype(np.float32)
+        mean: Values = (values.sum(0) / self.ranks_in_step).astype(np.float32)
         return mean
 
     @cached_property
@@ -161,6 +171,6 @@ class Account:
 def _all_steps(tables: list[Table]) -> NDArray[np.int64]:
     steps = tables[0].steps
     for table in tables[1:]:
-        if not np.array_equal(table.steps, steps):
+        if not np.array_equal(table.steps, steps[: len(table.steps)]):
             steps = np.union1d(steps, table.steps)
     return steps

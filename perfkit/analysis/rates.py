@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from perfkit.analysis import readings
 from perfkit.analysis.account import Account
+from perfkit.runs.record import Values
 
 # Above this many figures, the dataloader's windows keep only their slowest rank.
 _MOST_FIGURES_BY_RANK = 20_000
@@ -56,32 +56,36 @@ def dataloader(host: Account) -> dict[str, Any] | None:
     if not (batches.any() and data_us.any()):
         return None
     longest_us = np.where(batches > 1, host.fact("longest_fetch_us"), data_us)
-    ranks = np.array(host.ranks)
-
-    def describe(columns: Any, by_rank: bool) -> dict[str, Any]:
-        count = batches[:, columns].sum(1, dtype=np.float64)
-        mean_ms = data_us[:, columns].sum(1, dtype=np.float64) / np.maximum(count, 1) / 1e3
-        slowest = int(mean_ms.argmax())
-        entry: dict[str, Any] = {
-            "slowest_rank": int(ranks[slowest]),
-            "slowest_mean_ms": float(mean_ms[slowest]),
-        }
-        if by_rank:
-            max_ms = longest_us[:, columns].max(1) / 1e3
-            entry["ranks"] = [
-                {"rank": int(rank), "mean_ms": float(mean), "max_ms": round(float(most), 3)}
-                for rank, mean, most, n in zip(ranks, mean_ms, max_ms, count, strict=True)
-                if n
-            ]
-        return entry
-
+    kept = host.steady if host.steady.any() else ~host.steady
     every_n = host.run.header["settings"].get("every_n") or len(host.steps)
-    edges = [0, *(np.flatnonzero(np.diff(host.steps // every_n)) + 1), len(host.steps)]
-    by_rank = len(edges) * len(ranks) <= _MOST_FIGURES_BY_RANK
+    starts = np.append(0, np.flatnonzero(np.diff(host.steps // every_n)) + 1)
+    ends = host.steps[np.append(starts[1:], len(host.steps)) - 1] + 1
+    by_rank = (len(starts) + 1) * len(host.ranks) <= _MOST_FIGURES_BY_RANK
+    whole = _fetches(host.ranks, batches * kept, data_us * kept, longest_us * kept, [0], True)
+    windows = _fetches(host.ranks, batches, data_us, longest_us, starts, by_rank)
     return {
-        **describe(host.steady if host.steady.any() else slice(None), True),
-        "windows": [
-            {"step": int(host.steps[end - 1]) + 1, **describe(slice(start, end), by_rank)}
-            for start, end in pairwise(edges)
-        ],
+        **whole[0],
+        "windows": [{"step": end, **w} for end, w in zip(ends.tolist(), windows, strict=True)],
     }
+
+
+def _fetches(
+    ranks: list[int], batches: Values, us: Values, longest_us: Values, starts: Any, by_rank: bool
+) -> list[dict[str, Any]]:
+    """One entry for the columns from each of `starts` to the next."""
+    counts, total_us = (np.add.reduceat(v, starts, 1, np.float64).T for v in (batches, us))
+    mean_ms = total_us / np.maximum(counts, 1) / 1e3
+    entries: list[dict[str, Any]] = [
+        {"slowest_rank": ranks[row], "slowest_mean_ms": ms}
+        for row, ms in zip(mean_ms.argmax(1).tolist(), mean_ms.max(1).tolist(), strict=True)
+    ]
+    if by_rank:
+        max_ms = np.maximum.reduceat(longest_us, starts, 1).T / 1e3
+        columns = mean_ms.tolist(), max_ms.tolist(), counts.tolist()
+        for entry, *figures in zip(entries, *columns, strict=True):
+            entry["ranks"] = [
+                {"rank": rank, "mean_ms": mean, "max_ms": round(most, 3)}
+                for rank, mean, most, count in zip(ranks, *figures, strict=True)
+                if count
+            ]
+    return entries

@@ -40,14 +40,18 @@ def counted_in_training(record: RankRecord, name: str) -> Series:
 
 def memory(record: RankRecord) -> dict[str, Series]:
     """By "host", "device_allocated" and so on: steps, and the bytes in use at each."""
-    samples: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    samples: dict[str, tuple[list[int], list[int | None]]] = defaultdict(lambda: ([], []))
     for line in record.of_kind("memory"):
         for name, sizes in line["bytes"].items():
-            samples[name] += [
-                p for p in zip(line["steps"], sizes, strict=False) if p[1] is not None
-            ]
-    tables = {name: np.array(pairs, np.int64) for name, pairs in samples.items() if pairs}
-    return {name: (table[:, 0], table[:, 1].astype(np.float64)) for name, table in tables.items()}
+            if len(sizes) == len(line["steps"]):
+                samples[name][0].extend(line["steps"])
+                samples[name][1].extend(sizes)
+    result = {}
+    for name, (steps, sizes) in samples.items():
+        sizes_bytes = np.array(sizes, np.float64)  # A null becomes NaN.
+        if (known := ~np.isnan(sizes_bytes)).any():
+            result[name] = np.array(steps, np.int64)[known], sizes_bytes[known]
+    return result
 
 
 def load(record: RankRecord, name: str) -> float | None:

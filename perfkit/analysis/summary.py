@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from perfkit.analysis import rates, readings
 from perfkit.analysis.account import Account, Mask
 from perfkit.analysis.findings import diagnose
 from perfkit.analysis.windows import describe_windows
-from perfkit.analysis.words import name_ranks
+from perfkit.analysis.words import counted, name_ranks
 from perfkit.runs.layout import FORMAT
-from perfkit.runs.record import RankRecord, Run
+from perfkit.runs.record import RankRecord, Run, Values
 
 
 def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
         "path": run.path,
         "attempt": run.attempt,
         "attempts": run.attempts,
-        "status": _status(run),
+        "status": status(run),
         "clock": account.clock,
         "world_size": run.world_size,
         "missing_ranks": missing,
@@ -37,8 +38,8 @@ def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
         "wall_s": account.wall_s,
         "startup_s": _last(first, "start").get("startup_s"),
         "step_ms": _step_ms(account),
-        "steady": _steady(account),
-        "host_steady": None if host is account else _steady(host),
+        "steady": steady_time(account),
+        "host_steady": None if host is account else steady_time(host),
         "warm_up": _span(account, account.warm_up),
         "traced": _span(account, account.traced),
         "throughput": rates.throughput(account, [rank["counters_per_s"] for rank in ranks]),
@@ -51,11 +52,14 @@ def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
         "bandwidth": _last(first, "bandwidth") or None,
         "notes": [*_notes(account, host, missing), *diagnosis.notes],
         "settings": run.header["settings"],
-        "environment": {
-            **run.header["environment"],
-            "loaders": [_without_kind(line) for line in first.of_kind("loader")],
-        },
+        "environment": environment(run),
     }
+
+
+def environment(run: Run) -> dict[str, Any]:
+    """That of the first rank that left a record."""
+    loaders = [_without_kind(line) for line in run.ranks[0].of_kind("loader")]
+    return {**run.header["environment"], "loaders": loaders}
 
 
 def _last(record: RankRecord, kind: str) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def _without_kind(line: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in line.items() if key != "kind"}
 
 
-def _status(run: Run) -> str:
+def status(run: Run) -> str:
     statuses = {record.status for record in run.ranks}
     if "failed" in statuses:
         return "failed"
@@ -112,36 +116,59 @@ def _step_ms(account: Account) -> dict[str, float | None]:
     return {"mean": float(ms.mean()), "p50": p50, "p95": p95, "max": float(ms.max())}
 
 
-def _steady(account: Account) -> dict[str, Any]:
-    """The mean rank's time outside warm-up and traced steps, with what followed the last step."""
+def steady_time(account: Account) -> dict[str, Any]:
+    """The mean rank's time outside warm-up and traced steps, with what followed the last step.
+
+    Each step's mean is over the ranks that took it, so a record that stops early does not make
+    the steps look shorter.
+    """
+    tails_us = np.array(list(account.tail_us.values()), np.float64) * account.ended_together
+    tail_us = tails_us.sum(1) / max(account.ended_together.sum(), 1)
     return {
         "steps": int(account.steady.sum()),
         "phases_s": {
-            phase: float(us[:, account.steady].sum(dtype=np.float64) + account.tail_us[phase].sum())
-            / (1e6 * len(account.ranks))
-            for phase, us in account.phase_us.items()
+            phase: _mean_s(account, us, account.steady) + float(after_us) / 1e6
+            for (phase, us), after_us in zip(account.phase_us.items(), tail_us, strict=True)
         },
     }
 
 
+def _mean_s(account: Account, us: Values, steps: Mask) -> float:
+    return float((us.sum(0, dtype=np.float64) / account.ranks_in_step)[steps].sum()) / 1e6
+
+
 def _span(account: Account, steps: Mask) -> dict[str, Any]:
-    wall_us = float(account.total_us[:, steps].sum(dtype=np.float64)) / len(account.ranks)
-    return {"steps": int(steps.sum()), "wall_s": wall_us / 1e6}
+    return {"steps": int(steps.sum()), "wall_s": _mean_s(account, account.total_us, steps)}
+
+
+def holes(run: Run) -> Iterator[str]:
+    """What the records that are there do not hold."""
+    unended = [record.rank for record in run.ranks if record.status == "incomplete"]
+    if 0 < len(unended) < len(run.ranks):
+        yield f"The record of {name_ranks(unended)} has no end: it was cut short, or is behind."
+    lost: dict[int, int] = {}
+    for record in run.ranks:
+        steps = record.host.steps
+        first = record.header.get("first_step", 0)
+        if len(steps) and (count := int(steps[-1]) + 1 - first - len(steps)) > 0:
+            lost[record.rank] = count
+    if lost:
+        most = "Up to " * (len(set(lost.values())) > 1) + counted(max(lost.values()), "step")
+        yield f"{most} went missing from the record of {name_ranks(list(lost))}."
 
 
 def _notes(account: Account, host: Account, missing: list[int]) -> list[str]:
     run = account.run
-    notes = list(run.notes)
+    notes = [*run.notes, *holes(run)]
     if not len(host.steps):
         notes.append(f"No steps were recorded: {_why_no_steps(host)}.")
     if missing:
         notes.append(f"There is no record of {name_ranks(missing)}, so no throughput either.")
+    device = run.header["environment"].get("device", "cpu")
     untimed = len(host.steps) - len(account.steps)
     if untimed > 0:
         notes.append(f"{untimed} step(s) have no device times, and are not in these figures.")
-    elif account.clock == "host" and not run.header["environment"].get("device", "").startswith(
-        "cpu"
-    ):
+    elif account.clock == "host" and not device.startswith("cpu"):
         notes.append("These are host times: queued device work is booked wherever the host waits.")
 
     said_by: dict[str, list[int]] = defaultdict(list)
@@ -161,10 +188,10 @@ def _notes(account: Account, host: Account, missing: list[int]) -> list[str]:
 
 
 def _why_no_steps(host: Account) -> str:
-    status = _status(host.run)
-    if status == "incomplete":
+    state = status(host.run)
+    if state == "incomplete":
         return "the run is still in its first steps, or was killed in them"
-    if status == "failed":
+    if state == "failed":
         return "the run failed before its first optimizer update"
     if any(slot in host.slots for slot in ("forward", "backward")):
         return "the model ran, but no optimizer update was seen"

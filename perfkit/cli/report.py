@@ -1,10 +1,16 @@
 from __future__ import annotations
 
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from perfkit.cli._shared import JsonFlag, print_json, progress
+from perfkit.errors import PerfKitError
+
+if TYPE_CHECKING:
+    from perfkit.analysis.account import Account
 
 
 def command(
@@ -13,16 +19,76 @@ def command(
     attempt: Annotated[
         int | None, typer.Option(help="The attempt to read; the latest by default.")
     ] = None,
+    html: Annotated[
+        bool, typer.Option("--html", help="Also write the report as one page that opens offline.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where the page goes; the run folder by default."),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep the report up to date until the run ends.")
+    ] = False,
 ) -> None:
     """Show where a run's time went, while it runs or afterwards."""
+    from perfkit.analysis.account import Account
     from perfkit.analysis.summary import summarise
-    from perfkit.output.terminal import print_report
+    from perfkit.output.terminal import print_line, print_report
     from perfkit.output.text import plain_console
     from perfkit.runs.reader import read_run
 
-    with progress("Reading the ranks' records") as update:
-        summary = summarise(read_run(run, attempt, progress=update))
-    if as_json:
-        print_json(summary)
+    console, errors = plain_console(), plain_console(sys.stderr)
+    if output:
+        _check(output)
+    if follow:
+        from perfkit.output.live import watch
+        from perfkit.runs.follow import follow as updates
+
+        last = watch(updates(run, attempt), console, errors, as_json=as_json)
+        if last is None:
+            return
+        account, summary = Account(last[0]), last[1]
     else:
-        print_report(summary, plain_console())
+        with progress("Reading the ranks' records") as update:
+            account = Account(read_run(run, attempt, progress=update))
+            summary = summarise(account.run, account)
+    if not as_json:
+        print_report(summary, console)
+    elif not follow:
+        print_json(summary)
+    if html or output:
+        path = _write_page(summary, account, output)
+        print_line(f"HTML report: {path}", errors if as_json else console)
+
+
+def _check(output: Path) -> None:
+    """Before the work, which may take long."""
+    from perfkit.runs.layout import RecordName
+
+    if RecordName.parse(output.name):
+        raise PerfKitError(f"--output {output} is the name of a record; choose another")
+    if output.is_dir():
+        raise PerfKitError(f"--output {output} is a folder; give a file's name")
+
+
+def _write_page(summary: dict[str, Any], account: Account, output: Path | None) -> Path:
+    from perfkit.output.page import page_name, render_page
+    from perfkit.runs.source import is_url
+
+    traces = None
+    if summary["traces"]:
+        from perfkit.output.page.traces import summarise_traces
+
+        with progress("Reading the traces") as update:
+            traces = summarise_traces(summary, update)
+    folder = Path() if is_url(summary["path"]) else Path(summary["path"])
+    path = output or folder / page_name(summary["attempt"])
+    page = render_page(summary, account, traces)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page)
+    except OSError as error:
+        raise PerfKitError(
+            f"cannot write {path}: {error.strerror}; try another --output"
+        ) from error
+    return path

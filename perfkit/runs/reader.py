@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections import defaultdict
+import struct
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -13,8 +13,13 @@ import numpy as np
 from perfkit.errors import PerfKitError
 from perfkit.runs.layout import FORMAT, RecordName
 from perfkit.runs.record import RankRecord, Run, Table, Values
-from perfkit.runs.schema import is_whole
-from perfkit.runs.source import Source, open_source
+from perfkit.runs.schema import checked, parse
+from perfkit.runs.source import NoRecord, Source, open_source
+
+Progress = Callable[[float, float], None]
+
+_PROGRESS_EVERY_LINES = 4096
+_BYTES_A_VALUE = 8
 
 
 def read_run(
@@ -22,35 +27,51 @@ def read_run(
     attempt: int | None = None,
     *,
     ranks: Collection[int] | None = None,
-    progress: Callable[[float, float], None] | None = None,
+    progress: Progress | None = None,
 ) -> Run:
     """Read one attempt, the latest by default, of a folder or an fsspec URL.
 
-    A folder of run folders, such as `perfkit_runs`, stands for the newest of them.
+    A folder of run folders, such as `perfkit_runs`, stands for the newest of them. `progress` is
+    called with the bytes read so far and the bytes to read in all.
     """
     source = open_source(os.fspath(path))
-    attempts = sorted({name.attempt for name in source.records})
+    attempts = source.attempts
     if attempt is None:
         attempt = attempts[-1]
     elif attempt not in attempts:
         known = ", ".join(map(str, attempts))
-        raise PerfKitError(f"{source.path} has no attempt {attempt}; it has {known}")
+        raise NoRecord(f"{source.path} has no attempt {attempt}; it has {known}")
 
     names = _fullest_records(source, attempt, ranks)
-    run = Run(source.path, attempt, attempts, [])
-    for done, name in enumerate(names, 1):
-        with source.open(name) as file:
-            record = _read_record(file, name, run.notes)
-        if record:
-            run.ranks.append(record)
+    done_bytes, total_bytes = 0, sum(source.records[name] for name in names)
+
+    def on_read(read_bytes: int) -> None:
         if progress:
-            progress(done, len(names))
+            progress(min(done_bytes + read_bytes, total_bytes), total_bytes)
+
+    run = Run(source.path, attempt, attempts, [])
+    for name in names:
+        try:
+            with source.open(name) as file:
+                if record := _read_record(file, name, run.notes, on_read):
+                    run.ranks.append(record)
+        except _NewerFormat:
+            raise
+        except PerfKitError as error:
+            if len(names) == 1:
+                raise
+            run.notes.append(f"{name} was left out: {error}.")
+        done_bytes += source.records[name]
+        on_read(0)
     if not run.ranks:
-        raise PerfKitError(
-            f"attempt {attempt} in {source.path} has no readable record: each is empty, or its "
-            "first line is damaged"
-        )
+        why = run.notes[0].rstrip(".") if run.notes else "none of those ranks has one"
+        raise NoRecord(f"attempt {attempt} in {source.path} has no readable record: {why}")
+    _leave_out_other_jobs(run)
     return run
+
+
+class _NewerFormat(PerfKitError):
+    """Unlike damage, this stops the whole read."""
 
 
 def _fullest_records(
@@ -65,24 +86,31 @@ def _fullest_records(
     return [chosen[rank] for rank in sorted(chosen)]
 
 
-def _read_record(file: Iterable[bytes], name: RecordName, notes: list[str]) -> RankRecord | None:
-    texts = iter(file)
-    header = _parse(next(texts, b""))
-    version = header.get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise PerfKitError(
-            f"{name} is in format {version}, and this perfkit reads up to {FORMAT}: upgrade perfkit"
-        )
-    if header.get("kind") != "header" or not is_whole(header):
-        notes.append(f"{name} was left out: it does not start with a perfkit header.")
-        return None
+def _leave_out_other_jobs(run: Run) -> None:
+    sizes = Counter(record.header["world_size"] for record in run.ranks)
+    world_size = sizes.most_common(1)[0][0]
+    run.notes += [
+        f"The record of rank {record.rank} was left out: its job had {size} rank(s), "
+        f"not {world_size}."
+        for record in run.ranks
+        if (size := record.header["world_size"]) != world_size
+    ]
+    run.ranks = [record for record in run.ranks if record.header["world_size"] == world_size]
 
+
+def _read_record(
+    file: Iterable[bytes], name: RecordName, notes: list[str], on_read: Callable[[int], None]
+) -> RankRecord | None:
+    texts = iter(file)
+    header = _read_header(next(texts, b""), name, notes)
+    if header is None:
+        return None
     tables: dict[str, _TableBuilder] = defaultdict(_TableBuilder)
     lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    damaged = 0
-    for text in texts:
-        line = _parse(text)
-        if not is_whole(line):
+    damaged = read_bytes = 0
+    for number, text in enumerate(texts, 1):
+        line = checked(parse(text))
+        if line is None:
             damaged += text.endswith(b"\n")  # A torn last line is normal in a running job.
         elif line["kind"] == "steps":
             damaged += not tables[line["clock"]].add(line)
@@ -90,49 +118,82 @@ def _read_record(file: Iterable[bytes], name: RecordName, notes: list[str]) -> R
             tables[line["clock"]].tail_us = line["us"]
         else:
             lines[line["kind"]].append(line)
+        read_bytes += len(text)
+        if number % _PROGRESS_EVERY_LINES == 0:
+            on_read(read_bytes)
     if damaged:
         notes.append(f"{name}: {damaged} damaged line(s) were skipped.")
     device = tables["device"].build() if "device" in tables else None
     return RankRecord(name.rank, header, tables["host"].build(), device, dict(lines))
 
 
-def _parse(text: bytes) -> dict[str, Any]:
-    try:
-        line = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return line if isinstance(line, dict) else {}
+def _read_header(text: bytes, name: RecordName, notes: list[str]) -> dict[str, Any] | None:
+    line = parse(text)
+    version = line.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise _NewerFormat(
+            f"{name} is in format {version}, and this perfkit reads up to {FORMAT}: upgrade perfkit"
+        )
+    header = checked(line) if line.get("kind") == "header" else None
+    if header is None:
+        why = "it does not start with a perfkit header" if text else "it is empty"
+    elif header.get("rank", name.rank) != name.rank or name.rank >= header["world_size"]:
+        why = "its header is another rank's"
+    else:
+        return header
+    notes.append(f"{name} was left out: {why}.")
+    return None
 
 
 class _TableBuilder:
+    """Columns grow as packed integers: packing checks a list's length and types at C's speed."""
+
     def __init__(self) -> None:
         self.tail_us: dict[str, float] = {}
-        self._steps: list[int] = []
-        self._columns: dict[tuple[str, str], list[tuple[int, Values]]] = defaultdict(list)
+        self._spans: list[tuple[int, int]] = []
+        self._count = 0
+        self._next_step = 0
+        self._groups: dict[str, dict[str, bytearray]] = {
+            group: defaultdict(bytearray) for group in ("us", "facts")
+        }
 
     def add(self, line: dict[str, Any]) -> bool:
         """Take in one line of steps. False if it is malformed, or repeats steps."""
         first, n = line["first_step"], line["n"]
-        if self._steps and first <= self._steps[-1]:
+        if first < self._next_step:
             return False
-        columns = {(group, k): v for group in ("us", "facts") for k, v in line[group].items()}
-        values = np.empty((len(columns), n), np.float32)
+        layout = f"{n}q"
         try:
-            for row, column in enumerate(columns.values()):
-                values[row] = column
-        except (ValueError, TypeError, OverflowError):
+            pieces = [
+                (columns, name, struct.pack(layout, *values))
+                if type(values) is list
+                else (columns, name, struct.pack("q", values) * n)
+                for group, columns in self._groups.items()
+                for name, values in line[group].items()
+            ]
+        except struct.error:
             return False
-        if not np.isfinite(values).all():
-            return False
-        for key, row_values in zip(columns, values, strict=True):
-            self._columns[key].append((len(self._steps), row_values))
-        self._steps.extend(range(first, first + n))
+        filled_bytes = self._count * _BYTES_A_VALUE
+        for columns, name, piece in pieces:
+            column = columns[name]
+            if len(column) < filled_bytes:
+                column += bytes(filled_bytes - len(column))
+            column += piece
+        self._spans.append((first - self._count, n))
+        self._count += n
+        self._next_step = first + n
         return True
 
     def build(self) -> Table:
-        groups: dict[str, dict[str, Values]] = {"us": {}, "facts": {}}
-        for (group, name), pieces in self._columns.items():
-            column = groups[group][name] = np.zeros(len(self._steps), np.float32)
-            for start, values in pieces:
-                column[start : start + len(values)] = values
-        return Table(np.array(self._steps, np.int64), groups["us"], groups["facts"], self.tail_us)
+        offsets, lengths = np.array(self._spans, np.int64).reshape(-1, 2).T
+        steps = np.arange(self._count) + np.repeat(offsets, lengths)
+        us, facts = (
+            {name: self._unpack(packed) for name, packed in columns.items()}
+            for columns in self._groups.values()
+        )
+        return Table(steps, us, facts, self.tail_us)
+
+    def _unpack(self, packed: bytearray) -> Values:
+        column = np.zeros(self._count, np.float32)
+        column[: len(packed) // _BYTES_A_VALUE] = np.frombuffer(packed, np.int64)
+        return column

@@ -12,6 +12,10 @@ from perfkit.errors import PerfKitError
 from perfkit.runs.layout import RecordName
 
 
+class NoRecord(PerfKitError):
+    """There is nothing to read, which for a job that is starting may yet change."""
+
+
 @dataclass
 class Source:
     path: str
@@ -20,23 +24,32 @@ class Source:
     _file_system: Any
     _files: dict[RecordName, str]
 
+    @property
+    def attempts(self) -> list[int]:
+        return sorted({name.attempt for name in self.records})
+
     @contextmanager
     def open(self, name: RecordName) -> Iterator[IO[bytes]]:
         with _as_bad_input(self.path), self._file_system.open(self._files[name], "rb") as file:
             yield file
 
 
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
 def open_source(path: str) -> Source:
     """The records in `path`, or if it has none, those in its last subfolder that has any."""
-    import fsspec
-
     with _as_bad_input(path):
-        if "://" in path:
+        if is_url(path):
+            import fsspec
+
             file_system, root = fsspec.core.url_to_fs(path, use_listings_cache=False)
         else:
-            file_system, root = fsspec.filesystem("file"), os.path.expanduser(path)
+            path = os.path.expanduser(path)
+            file_system, root = _Disk, path
         if not file_system.exists(root):
-            raise PerfKitError(f"{path} does not exist")
+            raise NoRecord(f"{path} does not exist")
         if file_system.isfile(root):
             raise PerfKitError(f"{path} is a file; give the run's folder")
         entries = file_system.ls(root, detail=True)
@@ -47,8 +60,28 @@ def open_source(path: str) -> Source:
             inner = f"{path.rstrip('/')}/{_base_name(folder)}"
             source = _source(inner, file_system, file_system.ls(folder, detail=True))
     if not source.records:
-        raise PerfKitError(f"{path} holds no perfkit run (no attempt*-rank*.jsonl file)")
+        raise NoRecord(f"{path} holds no perfkit run (no attempt*-rank*.jsonl file)")
     return source
+
+
+class _Disk:
+    """The part of fsspec's interface that we use, without the time that importing it takes."""
+
+    exists = staticmethod(os.path.exists)
+    isfile = staticmethod(os.path.isfile)
+    open = staticmethod(open)
+
+    @staticmethod
+    def ls(folder: str, detail: bool) -> list[dict[str, Any]]:
+        """Only folders and records: a pipe with a record's name would block its reader."""
+        with os.scandir(folder) as entries:
+            return [
+                {"name": entry.path, "type": "directory"}
+                if entry.is_dir()
+                else {"name": entry.path, "type": "file", "size": entry.stat().st_size}
+                for entry in entries
+                if entry.is_dir() or (RecordName.parse(entry.name) and entry.is_file())
+            ]
 
 
 def _source(path: str, file_system: Any, entries: list[dict[str, Any]]) -> Source:
@@ -62,7 +95,7 @@ def _source(path: str, file_system: Any, entries: list[dict[str, Any]]) -> Sourc
 
 
 def _base_name(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
+    return path.replace(os.sep, "/").rstrip("/").rpartition("/")[2]
 
 
 @contextmanager
