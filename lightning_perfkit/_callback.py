@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
 from lightning_perfkit._hooks import Fit
 from perfkit.job import TOPICS
-from perfkit.settings import merge, resolve
+from perfkit.settings.sources import read_sources, share_one_run
 
 
-class PerfKitCallback(Callback):
-    """Records where the time of `Trainer.fit` goes. docs/settings.md describes each argument.
+class RecordingCallback(Callback):
+    """What all of perfkit's callbacks do.
 
-    Arguments win over `config`, a YAML file's path or a mapping. Several of perfkit's callbacks in
-    one Trainer record one run, with the settings of them all.
+    None of them derives from another: Lightning drops a Trainer's callback when the module's
+    `configure_callbacks` returns one of a subclass.
     """
 
     _topics: ClassVar[frozenset[str]] = TOPICS
@@ -38,20 +37,19 @@ class PerfKitCallback(Callback):
         trace: Any = None,
         **unknown: Any,
     ) -> None:
-        self._settings = resolve(
-            config,
-            enabled=enabled,
-            dir=dir,
-            every_n=every_n,
-            hang_after_s=hang_after_s,
-            upload=upload,
-            modules=modules,
-            peak_tflops=peak_tflops,
-            ranges=ranges,
-            bandwidth=bandwidth,
-            trace=trace,
-            **unknown,
-        )
+        arguments = {
+            "enabled": enabled,
+            "dir": dir,
+            "every_n": every_n,
+            "hang_after_s": hang_after_s,
+            "upload": upload,
+            "modules": modules,
+            "peak_tflops": peak_tflops,
+            "ranges": ranges,
+            "bandwidth": bandwidth,
+            "trace": trace,
+        }
+        self._sources = read_sources(config, arguments | unknown)
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,13 +62,10 @@ class PerfKitCallback(Callback):
         return f"{type(self).__name__}-{id(self)}"
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, PerfKitCallback)]
-        if ours[0] is not self:
-            return
-        # The one that PERFKIT adds comes last, and must not override the user's own.
-        settings = functools.reduce(merge, [callback._settings for callback in reversed(ours)])
-        if settings.enabled:
-            topics = frozenset().union(*(callback._topics for callback in ours))
+        ours = [each for each in trainer.callbacks if isinstance(each, RecordingCallback)]
+        if ours[0] is self and (enabled := _enabled_among(ours)):
+            settings = share_one_run([each._sources for each in enabled])
+            topics = frozenset().union(*(each._topics for each in enabled))
             self._fit = Fit.begin(trainer, settings, topics, ours)
 
     def on_train_batch_start(
@@ -120,3 +115,22 @@ class PerfKitCallback(Callback):
         fit, self._fit = self._fit, None
         if fit:
             fit.session.finish(error)
+
+
+class PerfKitCallback(RecordingCallback):
+    """Records where the time of `Trainer.fit` goes. docs/settings.md describes each argument.
+
+    Arguments win over `config`, a YAML file's path or a mapping. Several of perfkit's callbacks in
+    one Trainer record one run, with the settings of them all.
+    """
+
+
+class PerfKitFromEnvironment(RecordingCallback):
+    """The callback that PERFKIT adds."""
+
+
+def _enabled_among(ours: list[RecordingCallback]) -> list[RecordingCallback]:
+    """A callback that is off adds nothing. A script whose own are all off overrules PERFKIT."""
+    own = [each for each in ours if not isinstance(each, PerfKitFromEnvironment)]
+    enabled = [each for each in ours if each._sources.settings.enabled]
+    return enabled if not own or any(each in own for each in enabled) else []

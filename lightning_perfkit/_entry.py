@@ -1,4 +1,4 @@
-"""The entry point that Lightning calls for every Trainer. Off, it imports next to nothing."""
+"""The entry points that every Trainer and Fabric calls. Off, they import next to nothing."""
 
 from __future__ import annotations
 
@@ -8,13 +8,22 @@ from perfkit import settings
 
 
 def callbacks() -> list[Any]:
-    """The callback to add when PERFKIT asks for one.
-
-    Lightning appends it to the user's own. It is given no arguments, so it overrides none of
-    theirs when several callbacks share a run.
-    """
-    if not (settings.requested_by_environment() and settings.resolve().enabled):
+    """The callback to add to a Trainer when PERFKIT asks for one."""
+    if not _is_on():
         return []
-    from lightning_perfkit import PerfKitCallback
+    from lightning_perfkit._callback import PerfKitFromEnvironment
 
-    return [PerfKitCallback()]
+    return [PerfKitFromEnvironment()]
+
+
+def fabric_callbacks() -> list[Any]:
+    """Attach to the Fabric that is being made. A callback would not hear of `setup_module`."""
+    if _is_on():
+        from lightning_perfkit._fabric import attach_to_caller
+
+        attach_to_caller()
+    return []
+
+
+def _is_on() -> bool:
+    return settings.requested_by_environment() and settings.resolve().enabled

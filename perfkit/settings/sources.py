@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,15 +20,47 @@ BLOCK_KEY = "perfkit"
 Config = str | os.PathLike[str] | Mapping[Any, Any] | Settings | None
 
 
+@dataclass(frozen=True)
+class Sources:
+    """What each source says, kept apart so that several requests for one run can be ranked."""
+
+    environment: Settings = field(default_factory=Settings)
+    config: Settings = field(default_factory=Settings)
+    arguments: Settings = field(default_factory=Settings)
+
+    @property
+    def settings(self) -> Settings:
+        return merge(merge(self.environment, self.config), self.arguments)
+
+    def then(self, later: Sources) -> Sources:
+        """`later` wins within each source, but none of its files over an argument of ours."""
+        return Sources(
+            merge(self.environment, later.environment),
+            merge(self.config, later.config),
+            merge(self.arguments, later.arguments),
+        )
+
+
+def share_one_run(requests: Sequence[Sources]) -> Settings:
+    """The settings of several callbacks. The first wins a tie, and each keeps its windows."""
+    settings = reduce(Sources.then, reversed(requests)).settings
+    windows = [window for each in requests for window in merge(each.config, each.arguments).trace]
+    return merge(settings, Settings(trace=tuple(dict.fromkeys(windows)))) if windows else settings
+
+
 def resolve(config: Config = None, **arguments: Any) -> Settings:
     """The settings for a run. Arguments win over `config`, and `config` over the environment.
 
     `config` is a YAML or JSON file's path, a mapping or a `Settings`. An argument that is None
     counts as not given. With PERFKIT=0 the run is off, and nothing else is read.
     """
+    return read_sources(config, arguments).settings
+
+
+def read_sources(config: Config, arguments: Mapping[str, Any]) -> Sources:
     if environment.forbidden_by_environment():
-        return Settings(enabled=False)
-    return merge(merge(_from_environment(), _from_config(config)), Settings(**arguments))
+        return Sources(arguments=Settings(enabled=False))
+    return Sources(_from_environment(), _from_config(config), Settings(**arguments))
 
 
 def _from_environment() -> Settings:
