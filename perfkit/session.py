@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import sys
@@ -272,6 +273,8 @@ class Session:
         if error is self._error_before or (isinstance(error, SystemExit) and not error.code):
             error = None
         self.finish(error)
+        if isinstance(error, KeyboardInterrupt):
+            _restore_interrupt_flag()
 
     @property
     def is_running(self) -> bool:
@@ -320,6 +323,15 @@ class Session:
 
 def _overrides(part: Part, *methods: str) -> bool:
     return any(getattr(type(part), name) is not getattr(Part, name) for name in methods)
+
+
+def _restore_interrupt_flag() -> None:
+    """CPython exits with SIGINT's code if the last source text that it ran was interrupted.
+
+    The report's imports run more (each dataclass does), which would make that code 1.
+    """
+    with contextlib.suppress(KeyboardInterrupt):
+        exec("raise KeyboardInterrupt")
 
 
 def _forget_in_child() -> None:

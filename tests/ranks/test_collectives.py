@@ -1,5 +1,6 @@
 """Two gloo ranks, with collectives in all the places where real jobs have them."""
 
+import contextlib
 import json
 import os
 import sys
@@ -39,16 +40,16 @@ def train(scenario, *, model=None, after_step=None, before=None, join=False, **a
     optimizer = accelerator.prepare(scenario.optimizer(model.parameters()))
     if before:
         before(model)
-    with accelerate_perfkit.attach(accelerator, **scenario.settings or {"enabled": False}):
-        with model.join(enable=join) if hasattr(model, "join") else torch.enable_grad():
-            for index, batch in enumerate(loader):
-                if join and RANK == 0 and index == 10:
-                    break
-                accelerator.backward(scenario.loss(model(batch["x"]), batch))
-                optimizer.step()
-                optimizer.zero_grad()
-                if after_step:
-                    after_step(accelerator)
+    attachment = accelerate_perfkit.attach(accelerator, **scenario.settings or {"enabled": False})
+    with attachment, model.join() if join else contextlib.nullcontext():
+        for index, batch in enumerate(loader):
+            if join and RANK == 0 and index == 10:
+                break
+            accelerator.backward(scenario.loss(model(batch["x"]), batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            if after_step:
+                after_step(accelerator)
     dist.barrier()
     return scenario.settings and scenario.report()
 

@@ -1,0 +1,132 @@
+import threading
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perfkit.phases import GRADIENTS, PHASES
+from perfkit.recording.fold import Fold
+from perfkit.recording.ledger import Ledger
+from perfkit.recording.tape import COMPILE, GC, Slots
+from tests.recording.clock import Clock
+
+
+class Rig:
+    def __init__(self):
+        self.clock, self.slots, self.tapes = Clock(), Slots(), []
+        self.ledger = Ledger(self.slots, self.clock)
+        self.ledger.start(0)
+
+    def play(self, *script):
+        """ "+x" opens x, "-x" closes it, a number lets microseconds pass, and "|" ends a step."""
+        for move in script:
+            if isinstance(move, int):
+                self.clock.pass_us(move)
+            elif move in ("|", "~"):
+                self.tapes.append(self.ledger.cut(ends_step=move == "|"))
+            else:
+                act = self.ledger.open if move[0] == "+" else self.ledger.close
+                act(self.slots.label(move[1:]))
+        return self
+
+    def pause(self, label, start_us, end_us):
+        origin = Clock().now_ns
+        self.ledger.pauses.append((origin + start_us * 1000, origin + end_us * 1000, label))
+        return self
+
+    def block(self, clock="host"):
+        return Fold(self.slots, clock)(self.tapes)
+
+    def us(self, clock="host"):
+        return {slot: column.tolist() for slot, column in self.block(clock).us.items()}
+
+
+def test_the_innermost_open_phase_gets_the_time():
+    rig = Rig().play(1, "+optimizer", 2, "+forward", 30, "-forward", 4, "-optimizer", 5, "|")
+    assert rig.us() == {"forward": [30], "optimizer": [6], "other": [6]}
+
+
+def test_validation_keeps_its_fetches_and_forwards_but_not_its_checkpoint():
+    rig = Rig().play("+validation", "+data", 1, "-data", "+h2d", 2, "-h2d", "+forward", 4)
+    rig.play("-forward", "+callbacks/A", 8, "+checkpoint", 16, "-validation", "+data", 32, "|")
+    assert rig.us() == {"data": [32], "validation": [7], "checkpoint": [16], "callbacks/A": [8]}
+    assert rig.block().facts["validating_us"].tolist() == [31]
+
+
+def test_hooks_that_are_not_paired_do_no_harm():
+    rig = Rig().play("-backward", 1, "+forward", "+data", 2, "-forward", 4, "-other", 8, "|")
+    assert rig.us() == {"data": [2], "other": [13]}
+
+
+def test_another_thread_cannot_open_a_phase_but_can_leave_a_mark():
+    rig = Rig().play("+backward", 10)
+    thread = threading.Thread(target=lambda: (rig.play("+data"), rig.ledger.mark()))
+    thread.start()
+    thread.join()
+    rig.play(3).ledger.book_since_mark(rig.slots.label(GRADIENTS))
+    assert rig.play("-backward", "|").us() == {"backward": [10], GRADIENTS: [3]}
+
+
+def test_pauses_are_carved_out_and_a_collection_splits_a_compilation():
+    rig = Rig().pause(GC, 30, 40).pause(COMPILE, 10, 70).pause(GC, 95, 110)
+    rig.play("+forward", 100, "-forward", 20, "|")
+    assert rig.us() == {"forward": [35], "gc": [25], "compile": [50], "other": [10]}
+
+
+def test_a_collection_costs_the_device_only_what_its_queue_does_not_hide():
+    rig = Rig().pause(GC, 200, 700).play("+forward", 100, "-forward", "+data", 900, "-data", "|")
+    # The device is busy with forward's kernels until 500 µs, then idles until the fetch ends.
+    rig.tapes[0].device_ms = [0, 0.5, 0, 0.5, 0]
+    assert rig.us("device") == {
+        "data": [pytest.approx(300, abs=1)],
+        "forward": [500],
+        "gc": [pytest.approx(200, abs=1)],
+    }
+
+
+def test_the_longest_fetch_leaves_out_the_copy_inside_it():
+    rig = Rig().play("+data", 5, "+h2d", 50, "-h2d", 6, "-data", 1, "+data", 9, "-data")
+    rig.ledger.tape.batches = 2
+    assert rig.play("|").block().facts["longest_fetch_us"].tolist() == [11]
+
+
+def test_the_run_can_end_at_its_last_boundary():
+    rig = Rig().play("+forward", 7, "-forward", 1000)
+    rig.tapes.append(rig.ledger.stop(ends_step=True, at_last_boundary=True))
+    assert rig.us() == {"forward": [7]}
+
+
+MOVES = st.one_of(
+    st.integers(0, 10_000),
+    st.sampled_from(["|", "~"]),
+    st.sampled_from([sign + slot for sign in "+-" for slot in (*PHASES, "callbacks/A")]),
+)
+PAUSES = st.lists(
+    st.tuples(st.sampled_from([GC, COMPILE]), st.integers(0, 5_000), st.integers(1, 5_000)),
+    max_size=6,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(MOVES, max_size=80), PAUSES, st.integers(1, 5))
+def test_any_order_of_opens_closes_cuts_and_pauses_adds_up(script, pauses, batch):
+    rig, at_us = Rig(), 0
+    for label, gap_us, length_us in pauses:
+        rig.pause(label, at_us + gap_us, at_us := at_us + gap_us + length_us)
+    rig.play(*script)
+    rig.tapes.append(rig.ledger.stop(ends_step=False, at_last_boundary=False))
+    expected_us = Counter()
+    step = 0
+    for move in script:
+        step += move == "|"
+        expected_us[step] += move if isinstance(move, int) else 0
+
+    fold, lengths_us = Fold(rig.slots, "host"), []
+    for start in range(0, len(rig.tapes), batch):
+        if block := fold(rig.tapes[start : start + batch]):
+            assert block.first_step == len(lengths_us)
+            assert all((column >= 0).all() for column in block.us.values())
+            lengths_us += [sum(us[row] for us in block.us.values()) for row in range(block.n)]
+    lengths_us.append(sum(fold.unfinished_us().values()))
+    assert lengths_us == [expected_us[index] for index in range(step + 1)]

@@ -1,0 +1,73 @@
+from types import SimpleNamespace
+
+import pytest
+
+from perfkit.recording.ledger import Ledger
+from perfkit.recording.tape import Slots
+from perfkit.recording.watchdog import Progress, Watchdog
+from tests.recording.clock import Clock
+
+LIMIT_S = 300
+
+
+@pytest.fixture
+def rig():
+    clock, lines = Clock(), []
+    ledger = Ledger(Slots(), clock)
+    ledger.start(0)
+    progress = Progress(step_ended_ns=clock())
+    host = SimpleNamespace(
+        settings=SimpleNamespace(hang_after_s=LIMIT_S),
+        rank=3,
+        step=7,
+        guarded=lambda part, function: function,
+        write=lambda kind, **fields: lines.append({"kind": kind, **fields}),
+        run_folder=lambda: None,
+    )
+    watchdog = Watchdog(host, ledger, SimpleNamespace(compiling=False), progress, frozenset())
+
+    def wait(seconds):
+        for _ in range(seconds):
+            clock.pass_us(1e6)
+            watchdog.check()
+
+    def enter(phase):
+        ledger.open(ledger.slots.label(phase))
+
+    return SimpleNamespace(**locals())
+
+
+def test_a_rank_says_once_that_it_hangs_and_later_that_it_moved(rig, capsys):
+    rig.enter("data")
+    rig.wait(LIMIT_S - 1)
+    assert not rig.lines
+    rig.wait(2 * LIMIT_S)
+    first, *repeats = rig.lines
+    assert (first["phase"], first["idle_s"]) == ("data", LIMIT_S)
+    assert "test_watchdog.py" in first["where"] and first["stacks"]
+    assert len(repeats) == 3 and not any("stacks" in line for line in repeats)
+    assert capsys.readouterr().err.count("rank 3 has made no progress in data for 300 s") == 1
+    rig.enter("forward")
+    rig.wait(1)
+    assert [line["spell"] for line in rig.lines if line["kind"] == "moved"] == [first["spell"]]
+
+
+def test_validation_batches_are_progress(rig, capsys):
+    rig.enter("validation")
+    for _ in range(10):
+        rig.wait(LIMIT_S // 2)
+        rig.progress.moved_ns = rig.clock()
+    assert rig.lines and all(line["idle_s"] < LIMIT_S for line in rig.lines)
+    assert not capsys.readouterr().err
+
+
+def test_a_long_checkpoint_is_called_long_and_not_stuck(rig, capsys):
+    rig.enter("checkpoint")
+    rig.wait(LIMIT_S)
+    assert "has been in checkpoint for 300 s" in capsys.readouterr().err
+
+
+def test_nothing_is_printed_once_the_data_has_ended(rig, capsys):
+    rig.progress.out_of_data = True
+    rig.wait(2 * LIMIT_S)
+    assert not capsys.readouterr().err
