@@ -1,9 +1,8 @@
-"""Accelerate's lifecycle, told to the backend. Every private name of Accelerate's is here."""
+"""Accelerate's lifecycle, told to the backend. With _methods.py, it has every private name."""
 
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,64 +10,31 @@ from typing import Any
 import torch
 from accelerate import Accelerator, data_loader
 
+from accelerate_perfkit._methods import book_accelerator
 from accelerate_perfkit._trackers import publishing_parts
-from perfkit.attachment import Attachment, updates_so_far
+from accelerate_perfkit._trainer_hooks import inside_followed_trainer
+from perfkit.attachment import Attachment, as_failure, updates_so_far
 from perfkit.job import Job
 from perfkit.loop import Loop
-from perfkit.phases import COLLECTIVES, CONTROL, DISPATCH
 from perfkit.recording.models import Wrappers
-from perfkit.recording.patches import Function, Patches
+from perfkit.recording.patches import Function
 from perfkit.session import Session
-from perfkit.settings import Settings
+from perfkit.settings.sources import Sources
 
 _LOADERS = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")
 _PREPARERS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
-_METHODS = {
-    "optimizer": ("clip_grad_norm_", "clip_grad_value_", "unscale_gradients"),
-    "checkpoint": ("save_state", "load_state", "save_model", "save", "get_state_dict"),
-    "logging": ("log",),
-}
-_COLLECTIVES = (
-    "gather",
-    "gather_for_metrics",
-    "reduce",
-    "pad_across_processes",
-    "wait_for_everyone",
-)
-# What a loader's `next` does besides fetching, by its name in `accelerate.data_loader`.
-_LOADER_COLLECTIVES = {
-    "broadcast": DISPATCH,
-    "broadcast_object_list": DISPATCH,
-    "synchronize_rng_states": CONTROL,
-}
-
-# By the accelerator's id. It keeps its attachment alive, through the wrappers.
-_attachments: weakref.WeakValueDictionary[int, AcceleratorAttachment] = (
-    weakref.WeakValueDictionary()
-)
 
 
 class AcceleratorAttachment(Attachment):
-    @classmethod
-    def of(cls, accelerator: Accelerator, settings: Settings) -> AcceleratorAttachment:
-        if attachment := _attachments.get(id(accelerator)):
-            attachment._add_settings(settings)
-            return attachment
-        attachment = cls(accelerator, settings)
-        if settings.enabled:
-            _attachments[id(accelerator)] = attachment
-            attachment._attach(accelerator)
-        return attachment
-
-    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, accelerator: Accelerator, sources: Sources) -> None:
+        super().__init__(accelerator, sources)
         self._accelerator = accelerator
-        self._own_patches = Patches()
         self._wrappers = Wrappers()
         self._preparing = self._loaded_state = False
         self._skipped_batches = 0
 
-    def _attach(self, accelerator: Accelerator) -> None:
+    def _attach(self) -> None:
+        accelerator = self._accelerator
         for name in _PREPARERS:
             self._own_patches.wrap(accelerator, name, self._watching_prepare)
         self._own_patches.wrap(accelerator, "end_training", self._ending_first)
@@ -80,12 +46,6 @@ class AcceleratorAttachment(Attachment):
         if self._prepared("optimizers") or Attachment._armed is None:
             self._arm()
         self._catch_up()
-
-    def _end(self, error: BaseException | None) -> None:
-        super()._end(error)
-        self._own_patches.undo()
-        if _attachments.get(id(self._accelerator)) is self:
-            del _attachments[id(self._accelerator)]
 
     def _prepared(self, kind: str) -> list[Any]:
         return list(getattr(self._accelerator, f"_{kind}", ()))
@@ -118,8 +78,7 @@ class AcceleratorAttachment(Attachment):
     def _ending_first(self, end_training: Function) -> Function:
         def end(*args: Any, **kwargs: Any) -> Any:
             # Trackers and the process group are still there, and a `finally` may have brought us.
-            error = sys.exc_info()[1]
-            self._end(None if isinstance(error, SystemExit) and not error.code else error)
+            self._end(as_failure(sys.exc_info()[1]))
             return end_training(*args, **kwargs)
 
         return end
@@ -146,6 +105,8 @@ class AcceleratorAttachment(Attachment):
         def make_wrapper(original: Function) -> Function:
             def __iter__(loader: Any) -> Iterator[Any]:
                 if not self._started:
+                    if inside_followed_trainer():
+                        return original(loader)  # type: ignore[no-any-return]
                     self._skipped_batches = _skipped_by(loader)
                 return self._iterate(loader, partial(original, loader))
 
@@ -190,27 +151,10 @@ class AcceleratorAttachment(Attachment):
         )
 
     def _hook_up(self, session: Session, loop: Loop) -> None:
-        accelerator, wrap, booking = (
-            self._accelerator,
-            session.patches.wrap,
-            session.recorder.booking,
-        )
-        for slot, names in _METHODS.items():
-            for name in names:
-                wrap(accelerator, name, booking(slot))
-        for tracker in accelerator.trackers:
-            wrap(tracker, "log", booking(f"logging/{type(tracker).__name__}"))
+        accelerator = self._accelerator
+        book_accelerator(session, accelerator)
         for scheduler in self._prepared("schedulers"):
-            wrap(scheduler, "step", booking("optimizer"))
-        if not wrap(data_loader, "send_to_device", booking("h2d")):
-            session.note(
-                "This release of Accelerate hides its copies: `data` has them too.", warning=True
-            )
-        if session.world_size > 1:
-            for name in _COLLECTIVES:
-                wrap(accelerator, name, booking(COLLECTIVES))
-            for name, slot in _LOADER_COLLECTIVES.items():
-                wrap(data_loader, name, booking(slot))
+            session.patches.wrap(scheduler, "step", session.recorder.booking("optimizer"))
         loop.watch_backward(accelerator, "backward")
         self._watch_prepared(loop, session.models)
         if not self._prepared("optimizers"):

@@ -27,9 +27,9 @@ def _attach_to_each_accelerator(module: ModuleType) -> None:
 
         stock_init(self, *args, **kwargs)
         if settings.requested_by_environment() and settings.resolve().enabled:
-            import accelerate_perfkit
+            from accelerate_perfkit._attach import attach_to_new
 
-            accelerate_perfkit.attach(self)
+            attach_to_new(self)
 
     module.Accelerator.__init__ = init
 

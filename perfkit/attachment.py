@@ -1,12 +1,14 @@
-"""perfkit attached to a framework object whose loop the user writes, such as an Accelerator."""
+"""perfkit attached to a framework's object, such as an Accelerator."""
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -14,41 +16,95 @@ from perfkit import session
 from perfkit.guard import Guard
 from perfkit.job import Job
 from perfkit.loop import Loop
-from perfkit.recording import dynamo
+from perfkit.recording import dynamo, locations
 from perfkit.recording.patches import Function, Patches, wrap_call
 from perfkit.session import Session
-from perfkit.settings import Settings, merge
+from perfkit.settings import Settings
+from perfkit.settings.sources import Sources
+
+H = TypeVar("H", bound="Handle")
+
+# By the owner's id. The owner keeps its handle alive, through the wrappers.
+_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class Attachment(ABC):
-    """Records nothing until the first fetch. Only one attachment in a process is armed.
+class Handle(ABC):
+    """What `attach` gives. An object has one, however often it is attached to.
 
-    Users get it from `attach`, and need only `finish`, or a `with` block, and only where the run
-    should end before the process does.
+    Users need only `finish`, or a `with` block, and only where the run should end before the
+    process does.
     """
 
-    _armed: ClassVar[Attachment | None] = None
+    @classmethod
+    def find(cls: type[H], owner: Any) -> H | None:
+        handle: H | None = _handles.get(id(owner))
+        return handle
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._session: Session | None = None
-        self._loop: Loop | None = None
+    @classmethod
+    def of(cls: type[H], owner: Any, sources: Sources) -> H:
+        if handle := cls.find(owner):
+            if handle._pid == os.getpid():
+                handle._add_sources(sources)
+                return handle
+            # A forked rank starts afresh.
+            sources = handle._sources.then(sources)
+            handle._end(None)
+        handle = cls(owner, sources)
+        if sources.settings.enabled:
+            _handles[id(owner)] = handle
+            handle._attach()
+        return handle
+
+    def __init__(self, owner: Any, sources: Sources) -> None:
+        self._owner_id = id(owner)
+        self._sources = sources
         self._pid = os.getpid()
-        self._thread = threading.get_ident()
-        self._started = False
-        #: Stay for as long as the attachment is armed, and until recording starts.
-        self._armed_patches = Patches()
-        self._tripwires = Patches()
+        #: Stay until the handle is finished.
+        self._own_patches = Patches()
 
     def finish(self) -> None:
         """End the run, print the report and remove perfkit's hooks."""
         self._end(None)
 
-    def __enter__(self) -> Attachment:
+    def __enter__(self: H) -> H:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._end(error)
+        self._end(as_failure(error))
+
+    @property
+    def _settings(self) -> Settings:
+        return self._sources.settings
+
+    @abstractmethod
+    def _attach(self) -> None:
+        """Wrap the owner, by way of `_own_patches`."""
+
+    def _add_sources(self, sources: Sources) -> None:
+        self._sources = self._sources.then(sources)
+        if not self._settings.enabled:
+            self._end(None)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._own_patches.undo()
+        if _handles.get(self._owner_id) is self:
+            del _handles[self._owner_id]
+
+
+class Attachment(Handle):
+    """For a loop that the user writes. Only one in a process is armed, and waits for a fetch."""
+
+    _armed: ClassVar[Attachment | None] = None
+
+    def __init__(self, owner: Any, sources: Sources) -> None:
+        super().__init__(owner, sources)
+        self._session: Session | None = None
+        self._loop: Loop | None = None
+        self._thread = threading.get_ident()
+        self._started = False
+        #: Stay for as long as the attachment is armed, and until recording starts.
+        self._armed_patches = Patches()
+        self._tripwires = Patches()
 
     @abstractmethod
     def _watch_loaders(self) -> None:
@@ -60,11 +116,6 @@ class Attachment(ABC):
     @abstractmethod
     def _hook_up(self, session: Session, loop: Loop) -> None:
         """Wrap the rest of the framework, by way of `session.patches`."""
-
-    def _add_settings(self, settings: Settings) -> None:
-        self._settings = merge(self._settings, settings)
-        if not self._settings.enabled:
-            self._end(None)
 
     def _arm(self) -> None:
         """Take over from any other attachment, whose run is then over."""
@@ -87,6 +138,7 @@ class Attachment(ABC):
 
     def _end(self, error: BaseException | None) -> None:
         self._disarm(error)
+        super()._end(error)
 
     def _iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         self._start()
@@ -127,6 +179,19 @@ class Attachment(ABC):
     def _make_loop(self, run: Session) -> None:
         self._loop = Loop(run)
         self._hook_up(run, self._loop)
+
+
+def as_failure(error: BaseException | None) -> BaseException | None:
+    """`sys.exit(0)` is a way to finish."""
+    return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def callers_in(module: str) -> Iterator[tuple[Any, str]]:
+    """The `self` and the name of each of `module`'s methods that is under way on this thread."""
+    for frame in locations.frames(sys._getframe(1)):
+        # Reading `f_locals` keeps a frame's values alive, so other modules' frames are left alone.
+        if frame.f_globals.get("__name__") == module and "self" in frame.f_locals:
+            yield frame.f_locals["self"], frame.f_code.co_name
 
 
 def updates_so_far(optimizers: Iterable[Any]) -> int | None:

@@ -1,0 +1,35 @@
+"""The callback that a `transformers.Trainer` script adds. Only this module imports transformers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from accelerate_perfkit._trainer_hooks import TrainerAttachment, calling_trainer
+from perfkit.guard import warn
+from perfkit.settings.sources import Config, read_sources
+
+
+class PerfKitTrainerCallback(TrainerCallback):  # type: ignore[misc]
+    """Records where the time of each `Trainer.train` goes. docs/settings.md has the settings.
+
+    `settings` win over `config`, a YAML file's path or a mapping.
+    """
+
+    def __init__(self, config: Config = None, **settings: Any) -> None:
+        self._perfkit_sources = read_sources(config, settings)
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        self._follow_caller()
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._follow_caller()  # `add_callback` and unpickling skip `on_init_end`.
+
+    def _follow_caller(self) -> None:
+        """A Trainer hands its callbacks neither itself nor its accelerator."""
+        if self._perfkit_sources.settings.enabled:
+            if (trainer := calling_trainer()) is not None:
+                TrainerAttachment.for_callbacks(trainer)
+            else:
+                warn("PerfKitTrainerCallback was not called by a Trainer, and records nothing")
