@@ -44,7 +44,6 @@ class Mirror:
         self.snapshots: deque[Path] = deque()
         #: For each local attempt, its number in the store.
         self.attempts: dict[int, int] = {}
-        self._has_company = False
         self._backlog: deque[Path] = deque()
         self._sent: dict[Path, tuple[int, int]] = {}
         self._records_due_s = 0.0
@@ -55,7 +54,7 @@ class Mirror:
             if not self.attempts and not self._settle(run):
                 return
             if last or self._clock_s() >= self._records_due_s:
-                cost_bytes = self._send_changed(run, self._top_files(run, run.attempt))
+                cost_bytes = self._send_changed(run, _top_files(run.path, run.attempt))
                 if cost_bytes:
                     pause_s = max(_LEAST_PAUSE_S, cost_bytes / _BYTES_PER_S)
                     self._records_due_s = self._clock_s() + pause_s
@@ -94,7 +93,6 @@ class Mirror:
             attempts[attempt] = known[id_]
         if len(attempts) > 1:
             sizes |= self._store.sizes(_TRACES) | self._store.sizes(SNAPSHOTS)
-        self._has_company = len(attempts) < latest
         self.attempts = attempts
         for attempt in sorted(attempts.keys() - {run.attempt}):
             self._backlog += self._left_behind(run, attempt, sizes)
@@ -103,21 +101,14 @@ class Mirror:
     def _left_behind(self, run: RunFolder, attempt: int, sizes: dict[str, int]) -> Iterator[Path]:
         """What an earlier attempt did not get to send."""
         snapshots = sorted(snapshot_folder(RunFolder(run.path, attempt)).glob("*.yaml"))
-        for path in (*self._top_files(run, attempt), *_traces(run.path, attempt), *snapshots):
+        for path in (*_top_files(run.path, attempt), *_traces(run.path, attempt), *snapshots):
             if (stamp := _stamp(path)) and stamp[0] > sizes.get(self._name(run, path), -1):
                 yield path
-
-    def _top_files(self, run: RunFolder, attempt: int) -> list[Path]:
-        files = sorted(run.path.glob(f"attempt{attempt:03d}*"))
-        files = [path for path in files if path.suffix in (".jsonl", ".html")]
-        return files + ([run.path / "report.html"] if attempt == run.attempt else [])
 
     def _name(self, run: RunFolder, path: Path) -> str:
         name = path.relative_to(run.path).as_posix()
         if name.startswith(f"{_TRACES}/"):
             return name  # Records point to it, and the time in its name keeps it apart.
-        if not _ATTEMPT.search(name) and self._has_company:
-            name = f"attempt{run.attempt:03d}-{name}"
         return _ATTEMPT.sub(lambda match: f"attempt{self.attempts[int(match[1])]:03d}", name, 1)
 
     def _send_changed(self, run: RunFolder, paths: Iterable[Path]) -> int:
@@ -150,6 +141,12 @@ class Mirror:
 
 def snapshot_folder(run: RunFolder) -> Path:
     return run.path / SNAPSHOTS / f"attempt{run.attempt:03d}"
+
+
+def _top_files(folder: Path, attempt: int) -> list[Path]:
+    """An attempt's records and its HTML report."""
+    files = sorted(folder.glob(f"attempt{attempt:03d}-*"))
+    return [path for path in files if path.suffix in (".jsonl", ".html")]
 
 
 def _traces(folder: Path, attempt: int, pattern: str = "rank*") -> Iterator[Path]:

@@ -63,7 +63,7 @@ class Upload(Part):
         self._write_snapshots()
         since_s = self._store.busy_since_s
         if since_s is not None and time.monotonic() > since_s + _SLOW_CALL_S:
-            self._complain(f"a call has taken over {_SLOW_CALL_S:g} s")
+            self._complain(f"no answer in {_SLOW_CALL_S:g} s")
 
     def close(self) -> None:
         self._write_snapshots()
@@ -72,7 +72,7 @@ class Upload(Part):
         while self._sender.is_alive():
             now_s, since_s = time.monotonic(), self._store.busy_since_s
             if since_s is not None and now_s > max(since_s, start_s) + _LAST_CALL_S:
-                self._complain(f"a call took over {_LAST_CALL_S:g} s", last=True)
+                self._complain(f"no answer in {_LAST_CALL_S:g} s", last=True)
                 return
             if now_s > start_s + _LAST_ROUND_S:
                 self._complain(f"the last files took over {_LAST_ROUND_S:g} s", last=True)

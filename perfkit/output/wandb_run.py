@@ -20,7 +20,7 @@ from perfkit.output.metrics import STEP_KEY, Row
 from perfkit.recording.part import Host
 from perfkit.recording.patches import Patches
 
-# About 3 MB on one rank, and 50 MB with the longest rows.
+# A few MB on one rank, and about 100 MB with the longest rows.
 _MOST_HELD = 2_000
 
 

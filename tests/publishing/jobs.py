@@ -167,7 +167,12 @@ def uploaded():
 def at_exit():
     """Both the run and wandb are left for the interpreter's exit to end."""
     wandb.init(dir=os.getcwd())
-    return loop(ends=False, upload="s3://runs/at-exit")
+
+    def give_a_window_time_to_arrive(_, index):
+        if "_log" not in vars(wandb.run):
+            time.sleep(0.05 * max(index - EVERY_N, 0))
+
+    return loop(give_a_window_time_to_arrive, ends=False, upload="s3://runs/at-exit")
 
 
 SCENARIOS = {

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from perfkit.analysis.summary import summarise
 from perfkit.runs.reader import read_run
 from tests.rigs.processes import run_cli, run_python
 from tests.rigs.wandb_history import read_runs
@@ -73,6 +74,15 @@ def test_an_unknown_logger_is_called_once_a_window_and_its_step_never_falls(jobs
     steps = [step for step, _, _ in calls]
     assert steps == sorted(steps)
     assert all(on_training_thread for _, _, on_training_thread in calls)
+
+
+def test_publishing_is_booked_as_logging(jobs):
+    def logging_s(name):
+        return summarise(read_run(jobs(name).folder / "run"))["ranks"][0]["phases_s"]["logging"]
+
+    # Neither script logs anything itself, and only the first has a wandb run.
+    assert logging_s("at_exit") > 0
+    assert logging_s("frozen_in_accelerate") == 0
 
 
 def test_a_failing_logger_costs_one_warning(jobs):

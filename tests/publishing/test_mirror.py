@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ from perfkit.output.mirror import Mirror, snapshot_folder
 from perfkit.output.store import Store, StoreError
 from perfkit.runs import writer
 from perfkit.runs.layout import RunFolder
+from tests.rigs.processes import run_python
 from tests.rigs.ranks import wait_for
 
 
@@ -14,7 +16,7 @@ def attempt_in(path, id_, attempt=1):
     run = RunFolder(path, attempt)
     snapshot_folder(run).mkdir(parents=True)
     (snapshot_folder(run) / "iter_000000050.yaml").write_text(id_)
-    (path / "report.html").write_text(id_)
+    (path / f"attempt{attempt:03d}-report.html").write_text(id_)
     run.record(0).write_bytes(writer.encode_line("header", {"format": 1, "id": id_}) + b"{}\n")
     run.record(1, relayed=True).write_text(id_)
     return run
@@ -58,6 +60,19 @@ def test_of_two_jobs_that_start_together_one_gets_the_name(s3):
     assert [store.create("name", data) for data in (b"one", b"two")] == [True, False]
     store.stop()
     assert s3.cat("runs/race/name") == b"one"
+
+
+def test_the_first_call_can_come_while_the_interpreter_exits(s3):
+    script = """
+import atexit
+from perfkit.output.store import Store
+store = Store("s3://runs/exit")
+store.start()
+atexit.register(store.stop)
+atexit.register(store.write, {"name": b"late"})
+"""
+    assert run_python("-c", script).stderr == ""
+    assert s3.cat("runs/exit/name") == b"late"
 
 
 def test_a_mistyped_bucket_is_not_created(tmp_path, s3):
@@ -118,26 +133,46 @@ def test_a_larger_record_is_sent_less_often(tmp_path, size_bytes, too_soon_s, du
     assert is_sent(due_s, b"x", last=True)
 
 
-def test_a_failing_store_costs_one_warning_and_is_caught_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(upload, "_ROUND_S", 0.01)
-    monkeypatch.setattr(upload, "_LONGEST_RETRY_S", 0.01)
-    run, obstacle = attempt_in(tmp_path / "local", "one"), tmp_path / "remote"
-    obstacle.touch()
+def started_upload(run, url):
     notes, rounds = [], []
     part = upload.Upload(
         SimpleNamespace(
             rank=0,
-            settings=SimpleNamespace(upload=str(obstacle / "run")),
+            settings=SimpleNamespace(upload=str(url)),
             run_folder=lambda: rounds.append(1) or run,
             guarded=lambda name, function: function,
             note=lambda message, warning=False: notes.append((message, warning)),
         )
     )
     part.prepare()
+    return part, notes, rounds
+
+
+def test_a_failing_store_costs_one_warning_and_is_caught_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(upload, "_ROUND_S", 0.01)
+    monkeypatch.setattr(upload, "_LONGEST_RETRY_S", 0.01)
+    run, obstacle = attempt_in(tmp_path / "local", "one"), tmp_path / "remote"
+    obstacle.touch()
+    part, notes, rounds = started_upload(run, obstacle / "run")
     wait_for(lambda: len(rounds) > 5)
     obstacle.unlink()
-    wait_for((obstacle / "run" / "report.html").exists)
+    wait_for((obstacle / "run" / "attempt001-report.html").exists)
     part.close()
     ((message, warning),) = notes
     assert warning and "retried" in message and str(run.path) in message
     assert (obstacle / "run" / run.record(0).name).read_bytes() == run.record(0).read_bytes()
+
+
+def test_a_store_that_freezes_is_noticed_while_the_job_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(upload, "_SLOW_CALL_S", 0.05)
+    monkeypatch.setattr(upload, "_LAST_CALL_S", 0.05)
+    run, remote = attempt_in(tmp_path / "local", "one"), tmp_path / "remote"
+    remote.mkdir()
+    pipe = remote / "attempt001-report.html"
+    os.mkfifo(pipe)  # Opening it blocks until somebody reads.
+    part, notes, _ = started_upload(run, remote)
+    wait_for(lambda: part.tick() or notes)
+    part.close()
+    ((message, warning),) = notes
+    assert warning and "no answer" in message and "retried" in message
+    assert pipe.read_text() == "one"
