@@ -1,0 +1,1 @@
+"""What perfkit costs, and how it scales. docs/overhead.md gives the method."""

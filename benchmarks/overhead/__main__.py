@@ -1,0 +1,77 @@
+"""Measure what perfkit costs and how it scales. Exits 1 if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.overhead import cost
+from benchmarks.overhead.arms import BenchmarkError
+from benchmarks.overhead.spec import ARMS, FRAMEWORKS
+from benchmarks.overhead.tables import Target, print_table
+
+SECTIONS = {
+    "cost": cost.beside_other_tools,
+    "ddp": cost.under_ddp,
+}
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.overhead", description=__doc__)
+    add = parser.add_argument
+    for name, choices in (
+        ("--sections", SECTIONS),
+        ("--frameworks", FRAMEWORKS),
+        ("--arms", ARMS["lightning"]),
+    ):
+        add(name, nargs="+", choices=list(choices), default=list(choices), help="default: all")
+    add("--blocks", type=_count, default=300, help="for cost; ddp runs a third as many (300)")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="for cost and ddp (cpu)")
+    add("--profile", type=Path, metavar="DIR", help="save cProfile files; the timings are void")
+    options = parser.parse_args()
+    if options.device == "cuda":
+        import torch
+
+        needed = 2 if "ddp" in options.sections else 1
+        if torch.cuda.device_count() < needed:
+            found = torch.cuda.device_count()
+            parser.error(f"found {found} CUDA devices; cost needs one, and ddp needs two")
+    if options.profile:
+        options.profile = options.profile.resolve()
+        options.profile.mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def main() -> int:
+    options = _parse()
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", *options.frameworks))
+    print(
+        f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores, load "
+        f"{os.getloadavg()[0]:.1f}; Python {platform.python_version()}, {libraries}; "
+        f"device {options.device}. Brackets hold 95% intervals."
+    )
+    targets: list[Target] = []
+    for section in options.sections:
+        print(f"Running {section}", file=sys.stderr, flush=True)
+        try:
+            targets.extend(SECTIONS[section](options))
+        except BenchmarkError as error:
+            print(error, file=sys.stderr)
+            targets.append(Target(f"section {section}", "runs to its end", "failed", met=False))
+    rows = [(target.name, target.wanted, target.measured, target.verdict) for target in targets]
+    print_table("Targets", ("What", "Target", "Measured", "Verdict"), rows)
+    return 0 if all(target.met for target in targets) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""Microseconds added to a near-empty step: beside other tools, and with many tensors under DDP."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks.overhead.rounds import Samples, measure
+from benchmarks.overhead.spec import ARMS, Spec
+from benchmarks.overhead.stats import differences, estimate, ratio
+from benchmarks.overhead.tables import Target, exactly, print_table, under
+
+_SHARE_OF_RIVAL = 0.25
+_FEW_TENSORS, _MANY_TENSORS = 2, 300
+_DDP_RANKS = 2
+# A DDP step of 300 tensors is some twenty near-empty ones. This is one window of perfkit's.
+_DDP_BLOCK_STEPS = 50
+_DDP_BLOCKS_DIVISOR = 3
+# A hook on each of 300 tensors costs over 200 µs; colder caches alone cost a few tens.
+_MOST_GROWTH_US = 75.0
+
+
+def beside_other_tools(options: Namespace) -> Iterator[Target]:
+    for framework in options.frameworks:
+        names = [name for name in ARMS[framework] if name in ("baseline", *options.arms)]
+        specs = [
+            Spec(framework, name, options.blocks, device=options.device, profile=profile)
+            for name in names
+            for profile in [_profile_path(options, framework, name)]
+        ]
+        arms = dict(zip(names, measure(specs), strict=True))
+        base = arms.pop("baseline")
+        print_table(
+            f"Added to a step of {np.median(base.wall_us):.0f} µs in {framework}, "
+            f"{options.blocks} blocks",
+            ("Arm", "Time, µs", "Process CPU, µs", "of it off-thread", "of it idle", "Steps seen"),
+            [_row(arm, base) for arm in arms.values()],
+        )
+        yield from (_saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
+        if theirs := arms.get("traceml"):
+            print(f"\nNot counted: traceml's aggregator, {theirs.aggregator_cpu_us:.0f} µs of CPU.")
+        if theirs and (ours := arms.get("perfkit")):
+            for what, statistic, column in (
+                ("time", np.median, "wall_us"),
+                ("CPU time", np.mean, "cpu_us"),
+            ):
+                added = (
+                    differences(getattr(arm, column), getattr(base, column))
+                    for arm in (ours, theirs)
+                )
+                name = f"{framework}: added {what}, as a share of traceml's"
+                yield under(name, ratio(statistic, *added), _SHARE_OF_RIVAL, ".2f")
+
+
+def under_ddp(options: Namespace) -> Iterator[Target]:
+    blocks = max(options.blocks // _DDP_BLOCKS_DIVISOR, 1)
+    for framework in options.frameworks:
+        specs = [
+            Spec(
+                framework,
+                arm,
+                blocks,
+                block_steps=_DDP_BLOCK_STEPS,
+                warm_up_steps=75,
+                device=options.device,
+                tensors=tensors,
+                ranks=_DDP_RANKS,
+                profile=_profile_path(options, framework, f"{arm}-{tensors}-tensors"),
+            )
+            for tensors in (_FEW_TENSORS, _MANY_TENSORS)
+            for arm in ("baseline", "perfkit")
+        ]
+        samples = measure(specs)
+        rows, added_us = [], []
+        for base, ours in (samples[:2], samples[2:]):
+            added_us.append(differences(ours.wall_us, base.wall_us))
+            thread_us = differences(ours.thread_cpu_us, base.thread_cpu_us)
+            step_us = f"{np.median(base.wall_us):.0f}"
+            added = (f"{estimate(np.median, us)}" for us in (added_us[-1], thread_us))
+            rows.append((ours.spec.tensors, step_us, *added))
+            yield _saw_every_step(ours, f" with {ours.spec.tensors} tensors")
+        print_table(
+            f"perfkit under DDP on {_DDP_RANKS} ranks in {framework}, {blocks} blocks",
+            ("Tensors", "Step, µs", "Added time, µs", "Added CPU on the training thread, µs"),
+            rows,
+        )
+        growth_us = estimate(np.median, differences(added_us[1], added_us[0]))
+        name = f"{framework}: µs added with {_MANY_TENSORS} tensors, beyond {_FEW_TENSORS}"
+        yield under(name, growth_us, _MOST_GROWTH_US)
+
+
+def _profile_path(options: Namespace, framework: str, arm: str) -> str | None:
+    return str(options.profile / f"{framework}-{arm}.prof") if options.profile else None
+
+
+def _row(arm: Samples, base: Samples) -> tuple[str, ...]:
+    cpu_us = differences(arm.cpu_us, base.cpu_us)
+    thread_us = differences(arm.thread_cpu_us, base.thread_cpu_us)
+    return (
+        arm.spec.arm,
+        f"{estimate(np.median, differences(arm.wall_us, base.wall_us))}",
+        f"{estimate(np.mean, cpu_us)}",
+        f"{np.mean(cpu_us - thread_us):.1f}",
+        f"{arm.idle_cpu_us - base.idle_cpu_us:.1f}",
+        "records none" if arm.steps_seen is None else f"{arm.steps_seen:,}",
+    )
+
+
+def _saw_every_step(arm: Samples, detail: str = "") -> Target:
+    name = f"{arm.spec.framework}: steps seen by {arm.spec.arm}{detail}"
+    return exactly(name, arm.steps_seen or 0, arm.spec.steps)
