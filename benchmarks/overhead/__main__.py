@@ -9,7 +9,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.overhead import cost
+from benchmarks.overhead import cost, device_calls, long_runs, many_ranks, reports
 from benchmarks.overhead.arms import BenchmarkError
 from benchmarks.overhead.spec import ARMS, FRAMEWORKS
 from benchmarks.overhead.tables import Target, print_table
@@ -17,6 +17,11 @@ from benchmarks.overhead.tables import Target, print_table
 SECTIONS = {
     "cost": cost.beside_other_tools,
     "ddp": cost.under_ddp,
+    "device-calls": device_calls.per_step,
+    "memory": long_runs.memory,
+    "record-size": long_runs.record_size,
+    "ranks": many_ranks.slow_down,
+    "report": reports.scale,
 }
 
 
@@ -33,12 +38,17 @@ def _parse() -> argparse.Namespace:
         ("--sections", SECTIONS),
         ("--frameworks", FRAMEWORKS),
         ("--arms", ARMS["lightning"]),
+        ("--rank-cases", many_ranks.CASES),
     ):
         add(name, nargs="+", choices=list(choices), default=list(choices), help="default: all")
     add("--blocks", type=_count, default=300, help="for cost; ddp runs a third as many (300)")
+    add("--long-steps", type=_count, default=200_000, help="for memory (200000)")
+    add("--periods", type=_count, default=8, help="of the exchange, for ranks (8)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="for cost and ddp (cpu)")
     add("--profile", type=Path, metavar="DIR", help="save cProfile files; the timings are void")
     options = parser.parse_args()
+    if options.long_steps < 2 * long_runs.SETTLED_AFTER_STEPS:
+        parser.error(f"--long-steps must be at least {2 * long_runs.SETTLED_AFTER_STEPS}")
     if options.device == "cuda":
         import torch
 

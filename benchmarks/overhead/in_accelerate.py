@@ -6,6 +6,7 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
+from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.overhead.gate import Gate
 from benchmarks.overhead.spec import Spec
@@ -36,6 +37,8 @@ def train(spec: Spec, gate: Gate) -> None:
     model, optimizer, loader = accelerator.prepare(
         net, make_optimizer(spec, net), make_loader(spec)
     )
+    if spec.ranks > 1 and not isinstance(model, DistributedDataParallel):
+        raise RuntimeError("Accelerate did not use DDP")
 
     def step(batch: Any) -> None:
         accelerator.backward(model(batch))

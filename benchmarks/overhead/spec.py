@@ -12,6 +12,7 @@ ARMS = {
 }
 SIMULATED = "npu"
 SPEC_VARIABLE = "OVERHEAD_SPEC"
+WORLD_SIZE = 1_024
 
 
 @dataclass(frozen=True)

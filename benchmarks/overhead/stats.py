@@ -51,6 +51,20 @@ def ratio(statistic: Callable[..., Any], ours: ArrayLike, theirs: ArrayLike) -> 
     return _with_interval(divide(both), divide(both[:, _resample(both.shape[1])]))
 
 
+def time_lost(ends_s: ArrayLike, start_s: float, end_s: float) -> float:
+    """What a disturbance cost a thread that finished equal slices of work at `ends_s`.
+
+    The slices that it overlaps are paired with as many just before it.
+    """
+    ends = np.asarray(ends_s, float)
+    first = np.searchsorted(ends, start_s, side="right") - 1
+    last = np.searchsorted(ends, end_s)
+    before = 2 * first - last
+    if before < 0 or last >= len(ends):
+        raise ValueError("too few slices around the disturbance")
+    return float((ends[last] - ends[first]) - (ends[first] - ends[before]))
+
+
 def _resample(n: int) -> Any:
     return np.random.default_rng(0).integers(n, size=(_RESAMPLES, n))
 

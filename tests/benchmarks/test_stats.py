@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.overhead.stats import differences, estimate, ratio
+from benchmarks.overhead.stats import differences, estimate, ratio, time_lost
 from benchmarks.overhead.tables import under
 
 
@@ -34,3 +34,11 @@ def test_a_rival_that_seems_free_never_meets_the_target():
 def test_samples_without_a_partner_are_refused(arm, baseline):
     with pytest.raises(ValueError, match="cannot pair"):
         differences(arm, baseline)
+
+
+def test_a_disturbance_costs_only_the_time_by_which_it_stretched_the_work():
+    ends_s = np.cumsum([1.0] * 100 + [1.5] * 10 + [1.0] * 100)
+    assert time_lost(ends_s, 100.2, 114.9) == 5
+    assert time_lost(ends_s, 60.2, 80.7) == 0
+    with pytest.raises(ValueError, match="too few slices"):
+        time_lost(ends_s, 5, 50)
