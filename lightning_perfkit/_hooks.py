@@ -14,12 +14,11 @@ from perfkit.phases import COLLECTIVES, CONTROL
 from perfkit.recording import batches, dynamo
 from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.patches import Function
-from perfkit.recording.recorder import Recorder
+from perfkit.recording.recorder import LEDGER, Recorder
 from perfkit.recording.tape import BACKWARD, DATA, VALIDATION
 from perfkit.session import Session
 from perfkit.settings import Settings
 
-_PART = "following the Trainer"
 # Not `reduce`: `self.log` keeps that function, and refuses a metric whose function has changed.
 _COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
 
@@ -57,14 +56,14 @@ class Fit:
         self._recorder = session.recorder
         self._global_step = trainer.global_step
         self._in_batch = self._checked = False
-        self._next_batch = session.guarded(_PART, self._on_next_batch)
-        self.batch_started = session.guarded(_PART, self._on_batch_start)
-        self.batch_ended = session.guarded(_PART, self._on_batch_end)
-        self.validation_batch_ended = session.guarded(_PART, self._recorder.moved)
+        self._next_batch = session.guarded(LEDGER, self._on_next_batch)
+        self.batch_started = session.guarded(LEDGER, self._on_batch_start)
+        self.batch_ended = session.guarded(LEDGER, self._on_batch_end)
+        self.validation_batch_ended = session.guarded(LEDGER, self._recorder.moved)
         self._actions = Actions(session, trainer, ours, self._next_batch)
         self._wraps_validation = False
         self._wrap()
-        session.on_stop.append(session.guarded(_PART, self._note_update))
+        session.on_stop.append(session.guarded(LEDGER, self._note_update))
         loaders = getattr(getattr(trainer.fit_loop, "_combined_loader", None), "flattened", ())
         for loader in loaders:
             session.write("loader", **batches.describe_loader(loader))

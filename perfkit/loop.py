@@ -17,10 +17,10 @@ from perfkit.recording import batches, dynamo
 from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.ledger import Position
 from perfkit.recording.patches import Function, wrap_call
+from perfkit.recording.recorder import LEDGER
 from perfkit.recording.tape import BACKWARD, DATA, FORWARD, IN_VALIDATION, OPTIMIZER, VALIDATION
 from perfkit.session import Session
 
-_PART = "following the loop"
 _NO_FORWARD, _EVALUATING, _LEARNING = range(3)
 
 
@@ -60,13 +60,13 @@ class Loop:
         self._forward = _NO_FORWARD
         self._pass_without_backward: tuple[Position, Position] | None = None
 
-        self._before_fetch = session.guarded(_PART, self._on_fetch)
-        self._after_fetch = session.guarded(_PART, self._on_batch)
-        self._after_pass = session.guarded(_PART, self._on_pass_end)
-        self._before_forward = session.guarded(_PART, self._on_forward)
-        self._before_backward = session.guarded(_PART, self._on_backward)
-        self._before_update = session.guarded(_PART, self._on_update)
-        session.on_stop.append(session.guarded(_PART, self._settle))
+        self._before_fetch = session.guarded(LEDGER, self._on_fetch)
+        self._after_fetch = session.guarded(LEDGER, self._on_batch)
+        self._after_pass = session.guarded(LEDGER, self._on_pass_end)
+        self._before_forward = session.guarded(LEDGER, self._on_forward)
+        self._before_backward = session.guarded(LEDGER, self._on_backward)
+        self._before_update = session.guarded(LEDGER, self._on_update)
+        session.on_stop.append(session.guarded(LEDGER, self._settle))
 
     def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a loader's batches, booking each fetch."""

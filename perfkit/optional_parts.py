@@ -1,4 +1,4 @@
-"""Which optional parts a run gets. Each is imported only if it is wanted."""
+"""Which optional parts a run gets. Those that a setting asks for are imported only then."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from importlib import import_module
 from perfkit.job import Job
 from perfkit.recording.part import Host, Part
 from perfkit.settings import Settings
+from perfkit.tracing.tracer import Tracer
 
 Maker = Callable[[Host], Sequence[Part]]
 
 
 def optional_parts(settings: Settings, job: Job) -> Iterator[tuple[str, Maker]]:
     """Yield what to call each in a warning, should making it fail, and what makes it."""
-    yield "trace windows", _maker("tracing.tracer", "Tracer")
+    yield Tracer.name, lambda host: [Tracer(host)]  # Always, since one may be asked for later.
     if settings.bandwidth:
         yield "bandwidth probes", _maker("transfer.part", "BandwidthProbes")
     if settings.modules:

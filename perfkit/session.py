@@ -32,7 +32,7 @@ from perfkit.recording.part import Board, Part
 from perfkit.recording.patches import Patches
 from perfkit.recording.pauses import Pauses
 from perfkit.recording.placement import Placement
-from perfkit.recording.recorder import Recorder
+from perfkit.recording.recorder import LEDGER, Recorder
 from perfkit.recording.resources import Resources
 from perfkit.recording.scope import Scope
 from perfkit.recording.scribe import Scribe
@@ -92,7 +92,7 @@ class Session:
         self._state = "new"
         self._placement = Placement(settings.dir, job.rank)
         self._journal = Journal(self._placement, guard, job.rank)
-        guard.on_turn_off = lambda part, reason: self.write("off", part=part, reason=reason)
+        guard.on_turn_off = self._on_turn_off
         self._resources = Resources(self)
         self._exchange = self._make_exchange()
         send = self._exchange.add if self._exchange else lambda packet: self._publish({0: packet})
@@ -203,6 +203,11 @@ class Session:
                 **job.details,
             },
         )
+
+    def _on_turn_off(self, part: str, reason: str) -> None:
+        self.write("off", part=part, reason=reason)
+        if part == LEDGER:  # No boundary will come now, which must not look like a hang.
+            self.recorder.ledger.thread = None
 
     def _each(self, method: str, *args: Any) -> None:
         for part in self._parts:

@@ -18,17 +18,15 @@ def never_compile(*functions: Callable[..., Any], nor_callees: bool) -> None:
     `torch.compiler.disable` would do too, but it costs microseconds and breaks the graph of a
     caller that is being traced.
     """
-    try:
-        from torch._C._dynamo.eval_frame import (
-            _FrameAction,
-            _FrameExecStrategy,
-            set_code_exec_strategy,
-        )
-    except ImportError:  # Before torch 2.7. Dynamo skips most frames without tensors anyway.
-        return
-    callees = _FrameAction.SKIP if nor_callees else _FrameAction.DEFAULT
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return  # Dynamo then still skips most frames that hold no tensor.
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(
+        action.SKIP, action.SKIP if nor_callees else action.DEFAULT
+    )
     for function in functions:
-        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def watch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> None:

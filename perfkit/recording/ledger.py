@@ -42,8 +42,9 @@ class Ledger:
         #: Appended to from any thread, and carved out of the segments later.
         self.pauses: deque[Pause] = deque(maxlen=_MOST_PAUSES)
         self.tape = Tape(0, OTHER, 0)
-        self._opened = [OTHER]
-        self._labels = [OTHER]
+        #: What was opened, and the label that it got. In one list, so that a KeyboardInterrupt
+        #: between two updates cannot set them apart.
+        self._stack = [(-1, OTHER)]
         self._mark: tuple[int, Any] | None = None
 
     def start(self, step: int) -> None:
@@ -52,7 +53,7 @@ class Ledger:
 
     @property
     def label(self) -> int:
-        return self._labels[-1]
+        return self._stack[-1][1]
 
     @property
     def position(self) -> Position:
@@ -62,27 +63,26 @@ class Ledger:
     def open(self, label: int) -> None:
         if get_ident() != self.thread:
             return
-        self._opened.append(label)
-        outer = self._labels[-1]
+        outer, inner = self._stack[-1][1], label
         if outer & IN_VALIDATION:
-            label = outer if label <= FORWARD else label | IN_VALIDATION
-        self._labels.append(label)
-        if label != outer:
-            self._cross(label)
+            inner = outer if label <= FORWARD else label | IN_VALIDATION
+        self._stack.append((label, inner))
+        if inner != outer:
+            self._cross(inner)
 
     def close(self, label: int) -> None:
         """End the innermost phase with this label, and any left open inside it."""
         if get_ident() != self.thread:
             return
-        opened, labels = self._opened, self._labels
-        inner = labels[-1]
-        if opened[-1] == label and len(opened) > 1:
-            del opened[-1], labels[-1]
-        elif label in opened[1:]:
-            depth = len(opened) - 1 - opened[::-1].index(label)
-            del opened[depth:], labels[depth:]
-        if labels[-1] != inner:
-            self._cross(labels[-1])
+        stack = self._stack
+        opened, inner = stack[-1]
+        if opened == label:
+            del stack[-1]
+        elif depths := [depth for depth, entry in enumerate(stack) if entry[0] == label]:
+            del stack[depths[-1] :]
+        outer = stack[-1][1]
+        if outer != inner:
+            self._cross(outer)
 
     def _cross(self, label: int) -> None:
         tape = self.tape
@@ -97,7 +97,7 @@ class Ledger:
 
     def split(self) -> None:
         """Cross a boundary with no change of phase, so that what came before can be rebooked."""
-        self._cross(self._labels[-1])
+        self._cross(self.label)
 
     def mark(self) -> None:
         """From any thread: note this moment, in place of any earlier mark."""
@@ -143,7 +143,7 @@ class Ledger:
         tape.times_ns.append(self.clock_ns())
         if self.stamp:
             tape.events.append(self.stamp())
-        self.tape = Tape(tape.step + ends_step, self._labels[-1], tape.times_ns[-1])
+        self.tape = Tape(tape.step + ends_step, self.label, tape.times_ns[-1])
         if not ends_step:
             for fact in Tape.FACTS:
                 setattr(self.tape, fact, getattr(tape, fact))
@@ -153,6 +153,10 @@ class Ledger:
         """Close the last tape, now or where the last phase ended."""
         self.thread = None
         tape = self.tape
+        # A KeyboardInterrupt may have landed between the appends of one boundary.
+        del tape.times_ns[len(tape.labels) :]
+        if self.stamp:
+            tape.events = [*tape.events, None][: len(tape.labels) - 1]
         if at_last_boundary and tape.labels[-1] == OTHER and len(tape.labels) > 1:
             del tape.labels[-1]
         else:

@@ -26,6 +26,9 @@ _FLUSH_EVERY_S = 4.0
 _MOST_TAPES = 30_000
 _RECENT_STEPS = 512
 
+_READINGS = "writing timers and counters"
+_RESOURCES = "memory and load"
+
 
 class WindowSink(Protocol):
     def add_block(self, block: Block) -> None: ...
@@ -80,8 +83,8 @@ class Scribe(Part):
         return False
 
     def tick(self) -> None:
-        self._meter.move_readings_to(self._timers)
-        self._guard.run("memory and load", self._resources.sample)
+        self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
+        self._guard.run(_RESOURCES, self._resources.sample)
         now_s = time.monotonic()
         if self._blocks_are_due or now_s > self._flushed_s + _FLUSH_EVERY_S:
             self._blocks_are_due = False
@@ -91,8 +94,8 @@ class Scribe(Part):
         self._send_windows(self._resources.latest_bytes, False)
 
     def close(self) -> None:
-        self._meter.move_readings_to(self._timers)
-        self._guard.run("memory and load", self._resources.sample, True)
+        self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
+        self._guard.run(_RESOURCES, self._resources.sample, True)
         self._write_all()
         for clock, fold in self._folds.items():
             if unfinished_us := fold.unfinished_us():
@@ -102,10 +105,22 @@ class Scribe(Part):
         self._journal.flush(last=True)
 
     def _write_all(self) -> None:
-        for clock, fold in self._folds.items():
-            for tapes in self._take_runs(self._tapes[clock]):
-                if block := fold(tapes):
-                    self._write_block(block)
+        """Each under a guard of its own, so that the record lives to say what failed."""
+        for clock in self._folds:
+            self._guard.run(f"adding up the {clock} clock", self._write_steps, clock)
+        self._guard.run(_READINGS, self._write_readings)
+        self._guard.run(_RESOURCES, self._write_memory)
+
+    def _write_steps(self, clock: str) -> None:
+        for tapes in self._take_runs(self._tapes[clock]):
+            if block := self._folds[clock](tapes):
+                self._write_block(block)
+
+    def _write_memory(self) -> None:
+        if memory := self._resources.take_memory():
+            self._journal.write("memory", **memory)
+
+    def _write_readings(self) -> None:
         self._write_counts()
         if self._timers:
             timers, self._timers = self._timers, {}
@@ -114,8 +129,6 @@ class Scribe(Part):
                 for name, clocks in timers.items()
             }
             self._journal.write("timers", timers=records)
-        if memory := self._resources.take_memory():
-            self._journal.write("memory", **memory)
         dropped = self._meter.dropped
         self._meter.dropped -= dropped
         self._journal.dropped["timer and counter readings"] += dropped

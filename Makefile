@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLDEST := .venv-oldest
+TORCH := torch==2.13.0
+# The lower bounds in pyproject.toml; a test checks that the two agree.
+OLDEST_FRAMEWORKS := lightning==2.4.0 pytorch-lightning==2.4.0 accelerate==1.6.0 transformers==4.51.0
+
+export WANDB_MODE := offline
+export WANDB_ERROR_REPORTING := false
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: demo test lint test-oldest bench accuracy
+
+demo: $(VENV)/base.stamp
+	$(BIN)/perfkit demo
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile -q -ra
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-oldest: $(OLDEST)/dev.stamp
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile -q -ra tests/conformance
+
+bench: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+accuracy: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+# torch goes first, so that nothing else chooses a build of it.
+$(VENV)/torch.stamp $(OLDEST)/torch.stamp:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	touch $@
+
+$(VENV)/base.stamp: $(VENV)/torch.stamp pyproject.toml
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/dev.stamp: $(VENV)/torch.stamp pyproject.toml accelerate_perfkit/perfkit.pth
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+$(OLDEST)/dev.stamp: $(OLDEST)/torch.stamp pyproject.toml accelerate_perfkit/perfkit.pth
+	$(OLDEST)/bin/pip install -q -e . $(OLDEST_FRAMEWORKS) pytest pytest-timeout pytest-xdist
+	touch $@
