@@ -190,6 +190,7 @@ def _describe_job(trainer: Any, topics: frozenset[str]) -> Job:
         world_size=trainer.world_size,
         first_step=_first_step(trainer),
         models=[strategy.model],
+        optimizers=list(trainer.optimizers),
         ranks_per_replica=trainer.world_size // (replicas or trainer.world_size),
         other_profiler=f"Lightning's {type(profiler).__name__}" if traces else None,
         topics=topics,

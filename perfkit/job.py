@@ -23,6 +23,7 @@ class Job:
     first_step: int = 0
     #: The outermost modules, still in any DDP or torch.compile wrapper.
     models: Sequence[torch.nn.Module] = ()
+    optimizers: Sequence[Any] = ()
     #: How many ranks work on the same samples: more than 1 under tensor parallelism.
     ranks_per_replica: int = 1
     #: Whether the user's own code calls the phases, and does not merely wait in `fit`.

@@ -27,7 +27,7 @@ from perfkit.recording import environment, locations
 from perfkit.recording.collectives import CollectiveProbe
 from perfkit.recording.gradients import GradientWatch
 from perfkit.recording.journal import Journal
-from perfkit.recording.models import describe_models, replicated
+from perfkit.recording.models import describe_models, describe_optimizer, replicated
 from perfkit.recording.part import Board, Part
 from perfkit.recording.patches import Patches
 from perfkit.recording.pauses import Pauses
@@ -200,6 +200,7 @@ class Session:
                 "ranks_per_replica": job.ranks_per_replica,
                 **environment.describe_environment(self.device),
                 **describe_models(job.models),
+                "optimizers": [describe_optimizer(optimizer) for optimizer in job.optimizers],
                 **job.details,
             },
         )
@@ -321,6 +322,11 @@ class Session:
 
     def timer(self, name: str) -> AbstractContextManager[Any]:
         return instruments.timer(name)
+
+    def finish_first_at_exit(self) -> None:
+        if self.is_running:
+            atexit.unregister(self._finish_at_exit)
+            atexit.register(self._finish_at_exit)
 
     def guarded(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.guard.wrap(part, function)

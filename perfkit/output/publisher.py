@@ -120,6 +120,7 @@ class Publisher(Part):
         for run in self._current_runs():
             if id(run) not in self._runs:
                 self._runs[id(run)] = WandbRun.of(self._host, run)
+                self._host.finish_first_at_exit()  # wandb's own handler would close the run.
 
     def _publish(self, row: Row, now: int) -> None:
         self._note_runs()

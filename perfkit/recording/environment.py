@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform
 import socket
@@ -35,6 +36,7 @@ def describe_environment(device: Device) -> dict[str, Any]:
         "host_cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "interop_threads": torch.get_num_interop_threads(),
+        "gc_frozen": gc.get_freeze_count() > 0,
         "versions": versions,
     }
 

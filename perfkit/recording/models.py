@@ -68,3 +68,12 @@ def describe_models(models: Sequence[Module]) -> dict[str, Any]:
 
 def _count_parameters(model: Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if not is_lazy(parameter))
+
+
+def describe_optimizer(optimizer: Any) -> dict[str, Any]:
+    """`fused` is None for an optimizer that has no such option."""
+    optimizer = vars(optimizer).get("optimizer", optimizer)  # Inside Accelerate's wrapper.
+    defaults = getattr(optimizer, "defaults", {})
+    fused = bool(defaults["fused"]) if "fused" in defaults else None
+    name = type(optimizer).__name__
+    return {"class": name.removeprefix("Fabric"), "fused": fused}

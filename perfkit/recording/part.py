@@ -126,5 +126,8 @@ class Host(Protocol):
     def timer(self, name: str) -> AbstractContextManager[Any]:
         """A named event timer, as `perfkit.timer` gives."""
 
+    def finish_first_at_exit(self) -> None:
+        """Should the run last until exit, end it before the exit handlers registered so far."""
+
     def guarded(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` under the guard, for hooks and listeners. Takes positional arguments only."""

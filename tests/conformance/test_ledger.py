@@ -115,8 +115,9 @@ def test_an_iterable_dataset(driver, tmp_path):
 def test_a_resumed_run_is_a_new_attempt_that_continues_the_numbering(driver, tmp_path):
     run(driver, tmp_path, batches=6, checkpoint_every=6)
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
-    _, report = run(driver, tmp_path, batches=6, epochs=2, resume=True, checkpoint_every=6)
-    assert (report["attempts"], report["first_step"], report["steps"]) == ([1, 2], 6, 6)
+    scenario, report = run(driver, tmp_path, batches=6, epochs=2, resume=True, checkpoint_every=6)
+    assert (report["attempts"], report["first_step"]) == ([1, 2], 6)
+    assert report["steps"] == scenario.visits["optimizer"] >= 6  # Lightning 2.4 repeats a batch.
     per_s = BATCH_SIZE / (report["step_ms"]["mean"] / 1e3)
     assert report["throughput"]["samples_per_s"] == pytest.approx(per_s)
     assert all(path.read_bytes() == content for path, content in before.items())

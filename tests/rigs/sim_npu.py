@@ -79,5 +79,6 @@ def install(devices=1):
         # Another rig may have put the real profiler there already.
         torch_npu = sys.modules.setdefault("torch_npu", torch_npu)
         torch_npu.npu = torch.npu
-        torch_npu.npu_fusion_attention = None  # transformers imports the name.
+        # transformers imports these names.
+        torch_npu.npu_fusion_attention = torch_npu.npu_rotary_mul = None
     return sim
