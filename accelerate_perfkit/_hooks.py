@@ -18,6 +18,7 @@ from perfkit.job import Job
 from perfkit.loop import Loop
 from perfkit.recording.models import Wrappers
 from perfkit.recording.patches import Function
+from perfkit.recording.recorder import LEDGER
 from perfkit.session import Session
 from perfkit.settings.sources import Sources
 
@@ -71,7 +72,7 @@ class AcceleratorAttachment(Attachment):
 
     def _catch_up(self) -> None:
         if self._session and self._loop:
-            self._session.guard.run("following the loop", self._watch_prepared, self._loop)
+            self._session.guard.run(LEDGER, self._watch_prepared, self._loop)
         elif not self._prepared("dataloaders"):
             self._start_at_first_forward(self._models())
 

@@ -22,12 +22,12 @@ from perfkit.phases import COLLECTIVES
 from perfkit.recording import batches
 from perfkit.recording.part import Host, Part
 from perfkit.recording.patches import Function
+from perfkit.recording.recorder import LEDGER
 from perfkit.recording.tape import OPTIMIZER
 from perfkit.session import Session
 from perfkit.settings.sources import Sources
 
 _MODULE = "transformers.trainer"
-_PART = "following the Trainer"
 _METHODS = {
     "data": ("get_batch_samples",),
     "h2d": ("_prepare_inputs",),
@@ -149,7 +149,7 @@ class TrainerAttachment(Handle):
         """Before the integrations close, and on a line of its own under the progress bar."""
         if self._session:
             self._session.stop()
-            self._session.guard.run(_PART, _close_progress_bars, self._trainer)
+            self._session.guard.run("closing the progress bar", _close_progress_bars, self._trainer)
         self._end_run(None)
 
     def _end_run(self, error: BaseException | None) -> None:
@@ -208,7 +208,7 @@ class _Training:
         wrap, handler = session.patches.wrap, trainer.callback_handler
 
         def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-            return session.guarded(_PART, function)
+            return session.guarded(LEDGER, function)
 
         wrap(trainer, "get_batch_samples", _preceded_by(guarded(self._on_fetch)))
         wrap(trainer, "get_batch_samples", _followed_by(guarded(self._on_batches)))

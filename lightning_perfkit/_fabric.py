@@ -18,6 +18,7 @@ from perfkit.job import Job
 from perfkit.loop import Loop
 from perfkit.phases import COLLECTIVES
 from perfkit.recording.patches import Function
+from perfkit.recording.recorder import LEDGER
 from perfkit.session import Session
 from perfkit.settings.sources import Config, Sources, read_sources
 
@@ -135,7 +136,7 @@ class FabricAttachment(Attachment):
         if self._all(_OPTIMIZER) or Attachment._armed is None:
             self._arm()
         if self._session and self._loop:
-            self._session.guard.run("following the loop", self._watch_set_up, self._loop)
+            self._session.guard.run(LEDGER, self._watch_set_up, self._loop)
         else:
             self._start_at_first_forward(() if self._all(_LOADER) else self._models())
 

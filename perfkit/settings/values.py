@@ -8,6 +8,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
 
 from perfkit.errors import PerfKitError
 from perfkit.settings.environment import OFF_WORDS, ON_WORDS
@@ -38,7 +39,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(choices)}"
 
 
-def known_keys(block: Mapping[object, object], names: Iterable[str]) -> dict[str, object]:
+def known_keys(block: Mapping[Any, object], names: Iterable[str]) -> dict[str, object]:
     """The block under its keys' proper spelling. A key without a value counts as not given."""
     names = list(names)
     found: dict[str, object] = {}

@@ -1,5 +1,7 @@
 """The single-purpose callbacks, alone and mixed."""
 
+import re
+
 import lightning
 import pytest
 import torch
@@ -76,9 +78,9 @@ def spans(settings):
 def test_each_shows_its_own_part_of_one_whole_record(make, shown, capsys, tmp_path):
     fit(*make())
     settings_of_only_run()
-    printed = capsys.readouterr().out.lower()
-    signs = {"steps": "backward", "dataloader": "fetch", "traces": "trace"}
-    assert {topic for topic, sign in signs.items() if sign in printed} == shown
+    printed = capsys.readouterr().out
+    rows = {"steps": "^phase  ", "dataloader": "^fetch  ", "traces": "^trace  "}
+    assert {topic for topic, row in rows.items() if re.search(row, printed, re.M)} == shown
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 

@@ -1,17 +1,14 @@
-"""Scripts that know nothing of perfkit, recorded through each route."""
+"""Scripts that know nothing of perfkit, recorded through PERFKIT. tests/installed has the flag."""
 
-import sysconfig
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
 
 from perfkit.errors import PerfKitError
 from perfkit.runs.reader import read_run
-from tests.rigs.processes import free_port, run_python
+from tests.rigs.processes import run_python
 
-ACCELERATE = Path(sysconfig.get_path("scripts"), "accelerate")
 STEPS = 6
 SCRIPT = f"""
 import torch
@@ -38,21 +35,9 @@ def recorded(folder):
     return [len(r.host.steps) for r in run.ranks], [r.header["settings"] for r in run.ranks]
 
 
-def test_the_stock_launcher_records_two_ranks_through_the_config_key(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "config.yaml").write_text(
-        f"distributed_type: MULTI_GPU\nnum_processes: 2\nmain_process_port: {free_port()}\n"
-        "perfkit: {dir: run, every-n: '2'}\n"
-    )
-    command = [ACCELERATE, "launch", "--config_file", "config.yaml", "train.py"]
-    run_python(*command, cwd=tmp_path, env={"ACCELERATE_USE_CPU": "true"})
-    steps, settings = recorded(tmp_path / "run")
-    assert steps == [STEPS, STEPS]
-    assert [each["every_n"] for each in settings] == [2, 2]
-
-
 def test_the_variable_and_the_scripts_own_attach_record_one_run(tmp_path):
-    attach = "import accelerate_perfkit\naccelerate_perfkit.attach(accelerator, dir='mine')\n"
+    attach = "from accelerate_perfkit import attach\n"
+    attach += "attach(accelerator, dir='mine')\nattach(accelerator, ranges=False)\n"
     (tmp_path / "train.py").write_text(SCRIPT.replace("model = torch", attach + "model = torch"))
     (tmp_path / "perfkit.yaml").write_text("dir: theirs\nevery_n: 3")
     run_python("train.py", cwd=tmp_path, env={"PERFKIT": "perfkit.yaml"})

@@ -63,8 +63,8 @@ def test_lightnings_entry_points_are_light_when_off(value):
     script = """
 import sys
 from importlib.metadata import entry_points
-for package in ("lightning.pytorch", "pytorch_lightning"):
+for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
     print(entry_points(group=f"{package}.callbacks_factory")["perfkit"].load()())
 print(sorted({"pydantic", "yaml", "torch", "numpy"} & set(sys.modules)))
 """
-    assert run_python("-c", script, env={"PERFKIT": value}).stdout == "[]\n[]\n[]\n"
+    assert run_python("-c", script, env={"PERFKIT": value}).stdout == "[]\n" * 5

@@ -59,6 +59,9 @@ def build(scenario, callbacks=(), **arguments):
         "label_names": ["y"],
         "remove_unused_columns": False,
         "dataloader_pin_memory": False,
+        # With the defaults, the host waits for the device in every step.
+        "logging_nan_inf_filter": False,
+        "accelerator_config": {"non_blocking": scenario.device != "cpu"},
         "disable_tqdm": True,
         "report_to": "none",
     }

@@ -1,0 +1,3 @@
+from tests.rigs.installed import installed
+
+__all__ = ["installed"]
