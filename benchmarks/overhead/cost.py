@@ -13,6 +13,8 @@ from benchmarks.overhead.stats import differences, estimate, ratio
 from benchmarks.overhead.tables import Target, exactly, print_table, under
 
 _SHARE_OF_RIVAL = 0.25
+# Some seconds, so that work which a thread does only every few is in it.
+_UNBROKEN_BLOCKS = 60
 _FEW_TENSORS, _MANY_TENSORS = 2, 300
 _DDP_RANKS = 2
 # A DDP step of 300 tensors is some twenty near-empty ones. This is one window of perfkit's.
@@ -26,16 +28,21 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
     for framework in options.frameworks:
         names = [name for name in ARMS[framework] if name in ("baseline", *options.arms)]
         specs = [
-            Spec(framework, name, options.blocks, device=options.device, profile=profile)
+            Spec(
+                framework,
+                name,
+                options.blocks,
+                device=options.device,
+                profile=_profile_path(options, framework, name),
+            )
             for name in names
-            for profile in [_profile_path(options, framework, name)]
         ]
-        arms = dict(zip(names, measure(specs), strict=True))
+        arms = dict(zip(names, measure(specs, min(_UNBROKEN_BLOCKS, options.blocks)), strict=True))
         base = arms.pop("baseline")
         print_table(
             f"Added to a step of {np.median(base.wall_us):.0f} µs in {framework}, "
             f"{options.blocks} blocks",
-            ("Arm", "Time, µs", "Process CPU, µs", "of it off-thread", "of it idle", "Steps seen"),
+            ("Arm", "Time, µs", "CPU, µs", "of it background", "CPU with waits, µs", "Steps seen"),
             [_row(arm, base) for arm in arms.values()],
         )
         yield from (_saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
@@ -96,14 +103,12 @@ def _profile_path(options: Namespace, framework: str, arm: str) -> str | None:
 
 
 def _row(arm: Samples, base: Samples) -> tuple[str, ...]:
-    cpu_us = differences(arm.cpu_us, base.cpu_us)
-    thread_us = differences(arm.thread_cpu_us, base.thread_cpu_us)
     return (
         arm.spec.arm,
         f"{estimate(np.median, differences(arm.wall_us, base.wall_us))}",
-        f"{estimate(np.mean, cpu_us)}",
-        f"{np.mean(cpu_us - thread_us):.1f}",
-        f"{arm.idle_cpu_us - base.idle_cpu_us:.1f}",
+        f"{estimate(np.mean, differences(arm.cpu_us, base.cpu_us))}",
+        f"{arm.background_cpu_us - base.background_cpu_us:.1f}",
+        f"{estimate(np.mean, differences(arm.round_cpu_us, base.round_cpu_us))}",
         "records none" if arm.steps_seen is None else f"{arm.steps_seen:,}",
     )
 

@@ -5,76 +5,79 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.overhead import rival
 from benchmarks.overhead.arms import Arm, finish, started
 from benchmarks.overhead.spec import Spec
 
-# Twice traceml-ai's interval and perfkit's usual period: what a turn left undone is done by then.
-_SETTLE_S = 1.0
-_IDLE_S = 2.0
+# Longer than traceml-ai's interval: by then an arm's threads have done what its turn left them.
+_SETTLE_S = 0.3
 
 
 @dataclass
 class Samples:
-    """One arm's microseconds a step, with one value for each round."""
+    """One arm's microseconds a step. Lists have one value for each round."""
 
     spec: Spec
     wall_us: list[float] = field(default_factory=list)
-    #: The whole process, over the whole round: the same stretch of time for every arm.
-    cpu_us: list[float] = field(default_factory=list)
     thread_cpu_us: list[float] = field(default_factory=list)
-    #: The part of `cpu_us` that the process would have used in its waits with no step to follow.
-    idle_cpu_us: float = 0.0
+    #: The whole process, over the whole round: the same stretch of time for every arm.
+    round_cpu_us: list[float] = field(default_factory=list)
+    #: Both from the unbroken stretch.
+    background_cpu_us: float = 0.0
     aggregator_cpu_us: float | None = None
     steps_seen: int | None = None
 
+    @property
+    def cpu_us(self) -> list[float]:
+        return [us + self.background_cpu_us for us in self.thread_cpu_us]
 
-def measure(specs: Sequence[Spec]) -> list[Samples]:
-    with started(specs) as arms:
+
+def measure(specs: Sequence[Spec], unbroken_blocks: int = 0) -> list[Samples]:
+    """After the rounds, each arm in turn runs `unbroken_blocks` more without waiting."""
+    with started([replace(spec, blocks=spec.blocks + unbroken_blocks) for spec in specs]) as arms:
         samples = {arm: Samples(arm.spec) for arm in arms}
         time.sleep(_SETTLE_S)
-        aggregators_s = {
-            arm: rival.aggregator_cpu_s(arm.launcher.pid)
-            for arm in arms
-            if arm.spec.arm == "traceml"
-        }
-        span_s = _run_rounds(samples)
-        steps = specs[0].blocks * specs[0].block_steps
-        for arm, before_s in aggregators_s.items():
-            used_s = rival.aggregator_cpu_s(arm.launcher.pid) - before_s
-            samples[arm].aggregator_cpu_us = used_s * 1e6 / steps
-        before_ns = _cpu_clocks_ns(arms)
-        time.sleep(_IDLE_S)
-        for arm, now_ns in _cpu_clocks_ns(arms).items():
-            waited_s = span_s - sum(samples[arm].wall_us) * arm.spec.block_steps / 1e6
-            samples[arm].idle_cpu_us = (now_ns - before_ns[arm]) / 1e3 / _IDLE_S * waited_s / steps
+        _run_rounds(samples, specs[0].blocks)
+        if unbroken_blocks:
+            for arm in arms:
+                _run_unbroken(arm, samples[arm], unbroken_blocks)
         finish(arms)
         for arm in arms:
             samples[arm].steps_seen = arm.steps_seen
         return list(samples.values())
 
 
-def _run_rounds(samples: dict[Arm, Samples]) -> float:
+def _run_rounds(samples: dict[Arm, Samples], rounds: int) -> None:
     order, shuffler = list(samples), random.Random(0)
-    spec = order[0].spec
-    per_step = 1e3 * spec.block_steps
-    start_s, clocks_ns = time.monotonic(), _cpu_clocks_ns(order)
-    for block in range(spec.blocks):
+    per_step = 1e3 * order[0].spec.block_steps
+    clocks_ns = {arm: arm.process_cpu_ns() for arm in order}
+    for index in range(rounds):
         shuffler.shuffle(order)
         for arm in order:
             arm.start_turn()
             turn = arm.end_turn()
             samples[arm].wall_us.append(turn.wall_ns / per_step)
             samples[arm].thread_cpu_us.append(turn.thread_cpu_ns / per_step)
-        if block == spec.blocks - 1:
+        if index == rounds - 1:
             time.sleep(_SETTLE_S)
-        before_ns, clocks_ns = clocks_ns, _cpu_clocks_ns(order)
         for arm in order:
-            samples[arm].cpu_us.append((clocks_ns[arm] - before_ns[arm]) / per_step)
-    return time.monotonic() - start_s
+            before_ns, clocks_ns[arm] = clocks_ns[arm], arm.process_cpu_ns()
+            samples[arm].round_cpu_us.append((clocks_ns[arm] - before_ns) / per_step)
 
 
-def _cpu_clocks_ns(arms: Sequence[Arm]) -> dict[Arm, int]:
-    return {arm: arm.process_cpu_ns() for arm in arms}
+def _run_unbroken(arm: Arm, samples: Samples, blocks: int) -> None:
+    """Threads that wake on a timer, or watch long steps, work in the waits that rounds put in."""
+    steps = blocks * arm.spec.block_steps
+    has_aggregator = arm.spec.arm == "traceml"
+    aggregator_s = rival.aggregator_cpu_s(arm.launcher.pid) if has_aggregator else 0.0
+    before_ns, thread_ns = arm.process_cpu_ns(), 0
+    for _ in range(blocks):
+        arm.start_turn()
+        thread_ns += arm.end_turn().thread_cpu_ns
+    time.sleep(_SETTLE_S)
+    samples.background_cpu_us = (arm.process_cpu_ns() - before_ns - thread_ns) / 1e3 / steps
+    if has_aggregator:
+        aggregator_s = rival.aggregator_cpu_s(arm.launcher.pid) - aggregator_s
+        samples.aggregator_cpu_us = aggregator_s * 1e6 / steps
