@@ -14,9 +14,7 @@ import time
 import torch
 from torch import nn
 
-from perfkit import Offloader
-from perfkit.transfer.bandwidth import measure_bandwidth
-from perfkit.transfer.planning import plan_offload
+from perfkit import Offloader, measure_bandwidth, plan_offload
 
 
 def stream_weights(model, plan, offloader):

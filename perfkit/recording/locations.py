@@ -19,6 +19,8 @@ _PLUMBING_FOLDERS = (
     sysconfig.get_paths()["stdlib"] + os.sep,
     *(os.path.join(_OUR_PARENT, package) + os.sep for package in _OURS),
 )
+# The demo stands in for a user's script, wherever perfkit is installed.
+_DEMO_FOLDER = os.path.join(_OUR_PARENT, "perfkit", "demo") + os.sep
 _DEEPEST_STACK = 60
 
 _USER, _LIBRARY, _PLUMBING = range(3)
@@ -26,6 +28,8 @@ _USER, _LIBRARY, _PLUMBING = range(3)
 
 @functools.lru_cache(maxsize=4096)
 def _owner(filename: str) -> int:
+    if filename.startswith(_DEMO_FOLDER):
+        return _USER
     for marker in ("site-packages", "dist-packages"):
         _, found, inside = filename.rpartition(marker + os.sep)
         if found:
