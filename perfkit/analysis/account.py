@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -50,9 +50,7 @@ class Account:
             self.taken[row, self._place(table)[0]] = True
         self.slots = list(dict.fromkeys(s for t in self._tables for s in (*t.us, *t.tail_us)))
         #: By phase, with `comm` and `wait` told apart.
-        self.phase_us = self._by_phase(
-            {slot: self.slot_us(slot) for slot in self.slots}, self.taken
-        )
+        self.phase_us = self._by_phase(((s, self.slot_us(s)) for s in self.slots), self.taken)
         tails = {
             slot: np.array([[table.tail_us.get(slot, 0)] for table in self._tables], np.float32)
             for slot in self.slots
@@ -61,8 +59,12 @@ class Account:
         #: By rank: whether it took the last step, and wrote down what followed it.
         self.ended_together: Mask = ended[:, 0]
         #: By phase and rank: the time after the last finished step.
-        self.tail_us = {phase: us[:, 0] for phase, us in self._by_phase(tails, ended).items()}
-        self.total_us: Values = sum(self.phase_us.values(), np.zeros_like(self.taken, np.float32))
+        self.tail_us = {
+            phase: us[:, 0] for phase, us in self._by_phase(tails.items(), ended).items()
+        }
+        self.total_us: Values = np.zeros(self.taken.shape, np.float32)
+        for us in self.phase_us.values():
+            self.total_us += us
         #: A step's length leaves out any validation that ran in it.
         self.step_us: Values = self.total_us - self._gather("facts", "validating_us", self._tables)
 
@@ -94,10 +96,16 @@ class Account:
         return self._gather("us", slot, self._tables)
 
     def host_us(self, slot: str) -> Values:
-        return self._gather("us", slot, [record.host for record in self.run.ranks]) * self.taken
+        return self._on_host("us", slot)
 
     def fact(self, name: str) -> Values:
-        return self._gather("facts", name, [record.host for record in self.run.ranks]) * self.taken
+        return self._on_host("facts", name)
+
+    def _on_host(self, group: str, name: str) -> Values:
+        values = self._gather(group, name, [record.host for record in self.run.ranks])
+        if self.clock != "host":
+            values[~self.taken] = 0
+        return values
 
     def _ended_together(self) -> Mask:
         """Tails hold the same sync points only on ranks that wrote one after the same step."""
@@ -105,12 +113,13 @@ class Account:
         return has_tail & self.taken[:, -1:] if len(self.steps) else has_tail
 
     @staticmethod
-    def _by_phase(slot_us: Mapping[str, Values], present: Mask) -> dict[str, Values]:
+    def _by_phase(slot_us: Iterable[tuple[str, Values]], present: Mask) -> dict[str, Values]:
         phase_us = {phase: np.zeros(present.shape, np.float32) for phase in PHASES}
-        for slot, us in slot_us.items():
+        everywhere = present.all()
+        for slot, us in slot_us:
             phase_us.get(phase_of(slot), phase_us["other"])[:] += us
             if slot in SYNC_POINTS and len(present) > 1:
-                waited_us = waiting(np.where(present, us, np.float32(np.nan)))
+                waited_us = waiting(us if everywhere else np.where(present, us, np.float32(np.nan)))
                 phase_us["comm"] -= waited_us
                 phase_us["wait"] += waited_us
         np.maximum(phase_us["comm"], 0, out=phase_us["comm"])

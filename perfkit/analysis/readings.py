@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,32 @@ Series = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 
 def timers(record: RankRecord) -> dict[str, dict[str, Any]]:
-    merged: dict[str, dict[str, Durations]] = defaultdict(lambda: defaultdict(Durations))
+    parts: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     for line in record.of_kind("timers"):
         for name, clocks in line["timers"].items():
             for clock, durations in clocks.items():
-                merged[name][clock].add_record(durations)
-    return {name: summarise_timer(clocks) for name, clocks in merged.items() if "host" in clocks}
+                parts[name][clock].append(durations)
+    return {
+        name: summarise_timer({clock: _merged(records) for clock, records in clocks.items()})
+        for name, clocks in parts.items()
+        if "host" in clocks
+    }
+
+
+def _merged(records: list[dict[str, Any]]) -> Durations:
+    """The sum of the records, made without a Python call for each bucket."""
+    buckets, counts = (
+        np.fromiter(chain.from_iterable(map(itemgetter(key), records)), np.int64)
+        for key in ("buckets", "counts")
+    )
+    distinct, places = np.unique(buckets, return_inverse=True)
+    folds: dict[str, Any] = {"count": sum, "total_s": sum, "min_s": min, "max_s": max}
+    totals = {key: fold(map(itemgetter(key), records)) for key, fold in folds.items()}
+    merged = Durations()
+    merged.add_record(
+        {**totals, "buckets": distinct.tolist(), "counts": np.bincount(places, counts).tolist()}
+    )
+    return merged
 
 
 def counter_totals(record: RankRecord) -> dict[str, float]:
@@ -33,9 +55,8 @@ def counter_totals(record: RankRecord) -> dict[str, float]:
 def counted_in_training(record: RankRecord, name: str) -> Series:
     """Steps, and what was counted in each."""
     lines = [line for line in record.of_kind("counts") if line["name"] == name]
-    steps = [step for line in lines for step in line["steps"]]
-    values = [value for line in lines for value in line["values"]]
-    return np.array(steps, np.int64), np.array(values, np.float64)
+    steps, values = (chain.from_iterable(map(itemgetter(k), lines)) for k in ("steps", "values"))
+    return np.fromiter(steps, np.int64), np.fromiter(values, np.float64)
 
 
 def memory(record: RankRecord) -> dict[str, Series]:

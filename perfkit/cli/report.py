@@ -1,6 +1,9 @@
 from __future__ import annotations
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -49,7 +52,7 @@ def command(
             return
         account, summary = Account(last[0]), last[1]
     else:
-        with progress("Reading the ranks' records") as update:
+        with progress("Reading the ranks' records") as update, _no_collections():
             account = Account(read_run(run, attempt, progress=update))
             summary = summarise(account.run, account)
     if not as_json:
@@ -59,6 +62,18 @@ def command(
     if html or output:
         path = _write_page(summary, account, output)
         print_line(f"HTML report: {path}", errors if as_json else console)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A large record is millions of objects with no cycle, which each collection would walk."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check(output: Path) -> None:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from perfkit.runs.layout import RecordName
 from perfkit.runs.reader import read_run
 from perfkit.runs.record import Run
@@ -74,8 +76,6 @@ def follow(
 
 
 def _patience_s(run: Run) -> float:
-    import psutil
-
     here = socket.gethostname()
     environments = (record.header["environment"] for record in run.ranks)
     if all(e.get("host") == here and not psutil.pid_exists(e.get("pid", 1)) for e in environments):

@@ -121,7 +121,7 @@ def _phases(summary: Summary, account: Account, columns: Columns) -> Chart:
     seen = {event["phase"] for event in summary["events"]}
     seen.update(p for p, ms in by_phase.items() if (ms > _LEAST_VISIBLE_SHARE * total_ms).any())
     chart.legend = [(phase, phase) for phase in by_phase if phase in seen]
-    marks = {x: ("cut", "") for x in np.flatnonzero(total_ms > top).tolist()}
+    marks = dict.fromkeys(np.flatnonzero(total_ms > top).tolist(), ("cut", ""))
     events = defaultdict(list)
     for event in sorted(summary["events"], key=lambda event: -event["excess_ms"]):
         events[int(columns.of(event["step"]))].append(event)

@@ -18,6 +18,8 @@ _MOST_ROWS = 12
 _MOST_NAMES = 60
 _MOST_FIELDS = 200
 _MOST_RANK_BARS = 8
+_BUSIEST_SHOWN = 3
+_MOST_SPREADS = 3
 _TRACE_COLUMNS = {
     "compute_us": "compute",
     "exposed_comm_us": "exposed comm",
@@ -41,6 +43,12 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.2f}"
 
 
+def headline(finding: Summary) -> str:
+    """The message, without the line and the gain, which the page sets beside it."""
+    words = str(finding["message"]).partition(" Fixing it makes")[0]
+    return words.replace(f", at {finding['where']}.", ".")
+
+
 def tiles(run: Summary) -> list[tuple[str, str, str]]:
     """The key figures: a name, a value and a remark."""
     if not run["steps"]:
@@ -54,7 +62,7 @@ def tiles(run: Summary) -> list[tuple[str, str, str]]:
     steady_s = run["steady"]["phases_s"]
     if (whole_s := sum(steady_s.values())) > 0:
         share = sum(steady_s[phase] for phase in STACK_ORDER[:3]) / whole_s
-        result.append(("Training work", f"{share:.0%}", "forward, backward, optimizer"))
+        result.append(("Training work", f"{share:.0%}", "forward, backward, update"))
     for unit in ("samples", "tokens"):
         if rate := rates[f"{unit}_per_s"]:
             result.append((f"{unit.title()} a second", figure(rate), "of the whole job"))
@@ -74,7 +82,7 @@ def rank_bars(run: Summary) -> list[dict[str, Any]]:
     shown = [(rank, "") for rank in run["ranks"]]
     if len(shown) > _MOST_RANK_BARS:
         order = sorted(run["ranks"], key=own_s, reverse=True)
-        shown = [(rank, "") for rank in order[: min(_MOST_RANK_BARS - 2, len(order) // 2)]]
+        shown = [(rank, "") for rank in order[:_BUSIEST_SHOWN]]
         shown += [(order[len(order) // 2], "median"), (order[-1], "least")]
     longest_s = max(rank["wall_s"] for rank in run["ranks"])
     culprits = {rank for finding in run["findings"] for rank in finding["ranks"]}
@@ -92,6 +100,18 @@ def rank_bars(run: Summary) -> list[dict[str, Any]]:
         }
         for rank, remark in shown
     ]
+
+
+def spreads(run: Summary) -> Table:
+    """The phases of work in which the ranks differ most."""
+    ends = []
+    for phase in (phase for phase in STACK_ORDER if phase not in NOT_WORK):
+        by_rank = [(rank["phases_s"][phase], rank["rank"]) for rank in run["ranks"]]
+        (least_s, _), (most_s, rank) = min(by_rank), max(by_rank)
+        if most_s > least_s:
+            ends.append((most_s - least_s, [phase, duration(least_s), duration(most_s), str(rank)]))
+    cells = [row for _, row in sorted(ends, reverse=True)[:_MOST_SPREADS]]
+    return Table(["largest differences", "least", "most", "on rank"], cells)
 
 
 def events(run: Summary) -> Table:

@@ -1,0 +1,85 @@
+"""What a report costs on large records. From the repository's root:
+
+    python -m benchmarks.report_scale
+
+Each figure is that of a whole `perfkit report --html` process, start-up included. Times are CPU
+seconds, which other work on the machine disturbs less than it does the wall clock.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.rigs.records import HEALTHY_US, noisy, write_run
+
+# Ranks and steps. The third has ten times the steps of the second.
+SIZES = ((1, 100), (256, 1_000), (256, 10_000), (1_024, 1_000), (1, 1_000_000))
+_STEPS_A_WINDOW = 50
+_TIMER = {"count": 50, "total_s": 0.5, "min_s": 0.009, "max_s": 0.011}
+
+
+def write_record(folder, ranks, steps):
+    """Both clocks, a straggler, and the other lines that a real job writes for each window."""
+    us = {
+        **HEALTHY_US,
+        "data": noisy(lambda rank, step: 200 + 14_000 * (rank == ranks // 2)),
+        "logging/CSVLogger": noisy(80),
+        "callbacks/ModelCheckpoint": noisy(40),
+    }
+    timer = {**_TIMER, "buckets": list(range(-235, -225)), "counts": [5] * 10}
+    lines = []
+    for first in range(0, steps, _STEPS_A_WINDOW):
+        window = list(range(first, min(first + _STEPS_A_WINDOW, steps)))
+        sampled = window[::16]
+        sizes = {name: [2 * 10**9] * len(sampled) for name in ("host", "device_allocated")}
+        tokens = {"name": "tokens", "values": [4096] * len(window), "in_validation": 0}
+        lines += [
+            {"kind": "counts", "steps": window, **tokens},
+            {"kind": "timers", "timers": {"attention": {"host": timer, "device": timer}}},
+            {"kind": "memory", "steps": sampled, "bytes": sizes},
+            {
+                "kind": "stacks",
+                "rows": [[None, slot, "train.py:9 in main", 0.2] for slot in us][:3],
+            },
+        ]
+    write_run(folder, ranks=ranks, steps=steps, us=us, device_us=us, lines=lines)
+
+
+def run(*args):
+    """A child's CPU seconds and peak bytes."""
+    child = subprocess.Popen([sys.executable, *map(str, args)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise SystemExit(f"{args} failed")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def main(sizes=SIZES):
+    print(f"{'ranks':>6}{'steps':>11}{'record MB':>11}{'CPU s':>8}{'peak MB':>9}{'page MB':>9}")
+    for ranks, steps in sizes:
+        with tempfile.TemporaryDirectory() as name:
+            # In a child: Linux counts a parent's memory in the peak of the children that follow.
+            run("-m", "benchmarks.report_scale", "--write", name, ranks, steps)
+            record_bytes = sum(file.stat().st_size for file in Path(name).iterdir())
+            page = Path(name) / "page.html"
+            cpu_s, peak_bytes = run("-m", "perfkit", "report", name, "--output", page)
+            print(
+                f"{ranks:>6,}{steps:>11,}{record_bytes / 1e6:>11.1f}{cpu_s:>8.2f}"
+                f"{peak_bytes / 1e6:>9,.0f}{page.stat().st_size / 1e6:>9.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="What a report costs on large records.")
+    parser.add_argument("--write", nargs=3, metavar=("FOLDER", "RANKS", "STEPS"))
+    if write := parser.parse_args().write:
+        write_record(Path(write[0]), int(write[1]), int(write[2]))
+    else:
+        main()
