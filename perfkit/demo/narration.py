@@ -85,7 +85,7 @@ class Narrator:
         runs = [run for run in (result["before"], result["after"]) if run]
         folders = [shlex.quote(run["report"]["path"]) for run in runs]
         self._heading("\nTry next")
-        self._command(f"perfkit report {folders[0]} --html")
+        self._command(f"perfkit report {folders[0]}")
         if result["after"]:
             self._command(f"perfkit compare {' '.join(folders)}")
         self._console.print("and on your own Lightning or Accelerate script, unedited:")
