@@ -20,6 +20,7 @@ _DDP_RANKS = 2
 # A DDP step of 300 tensors is some twenty near-empty ones. This is one window of perfkit's.
 _DDP_BLOCK_STEPS = 50
 _DDP_BLOCKS_DIVISOR = 3
+_FEWEST_DDP_BLOCKS = 6  # Fewer give no interval worth the name.
 # A hook on each of 300 tensors costs over 200 µs; colder caches alone cost a few tens.
 _MOST_GROWTH_US = 75.0
 
@@ -42,7 +43,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
         print_table(
             f"Added to a step of {np.median(base.wall_us):.0f} µs in {framework}, "
             f"{options.blocks} blocks",
-            ("Arm", "Time, µs", "CPU, µs", "of it background", "CPU with waits, µs", "Steps seen"),
+            ("Arm", "Time, µs", "CPU, µs", "Training thread", "Background", "Steps seen"),
             [_row(arm, base) for arm in arms.values()],
         )
         yield from (_saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
@@ -62,7 +63,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
 
 
 def under_ddp(options: Namespace) -> Iterator[Target]:
-    blocks = max(options.blocks // _DDP_BLOCKS_DIVISOR, 1)
+    blocks = max(options.blocks // _DDP_BLOCKS_DIVISOR, _FEWEST_DDP_BLOCKS)
     for framework in options.frameworks:
         specs = [
             Spec(
@@ -107,8 +108,8 @@ def _row(arm: Samples, base: Samples) -> tuple[str, ...]:
         arm.spec.arm,
         f"{estimate(np.median, differences(arm.wall_us, base.wall_us))}",
         f"{estimate(np.mean, differences(arm.cpu_us, base.cpu_us))}",
+        f"{np.mean(differences(arm.thread_cpu_us, base.thread_cpu_us)):.1f}",
         f"{arm.background_cpu_us - base.background_cpu_us:.1f}",
-        f"{estimate(np.mean, differences(arm.round_cpu_us, base.round_cpu_us))}",
         "records none" if arm.steps_seen is None else f"{arm.steps_seen:,}",
     )
 

@@ -19,7 +19,7 @@ from perfkit.ranks.sender import Sender
 from perfkit.recording.placement import Placement
 
 
-def join(store: dist.Store, rank: int) -> None:
+def join(store: Any, rank: int) -> None:
     """A process group whose collectives do nothing. perfkit uses only its store."""
     dist.init_process_group("fake", store=store, rank=rank, world_size=WORLD_SIZE)
 
@@ -32,7 +32,7 @@ def serve(rank_zero: Connection[Any, Any], folder: Path, relay: bool) -> None:
     torch.set_num_threads(1)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    server = dist.TCPStore(
+    server = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1",
         port,
         is_master=True,

@@ -76,7 +76,7 @@ def measure(folder: Path, step_s: float, periods: int, relay: bool) -> dict[str,
     others = context.Process(target=peers.serve, args=(their_end, folder, relay), daemon=True)
     others.start()
     their_end.close()
-    peers.join(dist.TCPStore("127.0.0.1", to_peers.recv()), rank=0)
+    peers.join(dist.TCPStore("127.0.0.1", to_peers.recv()), rank=0)  # type: ignore[attr-defined]
     model, batch = Busy(step_s), torch.ones(4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     optimizer.step()  # The first one imports much of torch.

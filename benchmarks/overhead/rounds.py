@@ -23,15 +23,11 @@ class Samples:
     wall_us: list[float] = field(default_factory=list)
     thread_cpu_us: list[float] = field(default_factory=list)
     #: The whole process, over the whole round: the same stretch of time for every arm.
-    round_cpu_us: list[float] = field(default_factory=list)
+    cpu_us: list[float] = field(default_factory=list)
     #: Both from the unbroken stretch.
-    background_cpu_us: float = 0.0
+    backgcpu_us: float = 0.0
     aggregator_cpu_us: float | None = None
     steps_seen: int | None = None
-
-    @property
-    def cpu_us(self) -> list[float]:
-        return [us + self.background_cpu_us for us in self.thread_cpu_us]
 
 
 def measure(specs: Sequence[Spec], unbroken_blocks: int = 0) -> list[Samples]:
@@ -64,7 +60,7 @@ def _run_rounds(samples: dict[Arm, Samples], rounds: int) -> None:
             time.sleep(_SETTLE_S)
         for arm in order:
             before_ns, clocks_ns[arm] = clocks_ns[arm], arm.process_cpu_ns()
-            samples[arm].round_cpu_us.append((clocks_ns[arm] - before_ns) / per_step)
+            samples[arm].cpu_us.append((clocks_ns[arm] - before_ns) / per_step)
 
 
 def _run_unbroken(arm: Arm, samples: Samples, blocks: int) -> None:
@@ -77,7 +73,7 @@ def _run_unbroken(arm: Arm, samples: Samples, blocks: int) -> None:
         arm.start_turn()
         thread_ns += arm.end_turn().thread_cpu_ns
     time.sleep(_SETTLE_S)
-    samples.background_cpu_us = (arm.process_cpu_ns() - before_ns - thread_ns) / 1e3 / steps
+    samples.backgcpu_us = (arm.process_cpu_ns() - before_ns - thread_ns) / 1e3 / steps
     if has_aggregator:
         aggregator_s = rival.aggregator_cpu_s(arm.launcher.pid) - aggregator_s
         samples.aggregator_cpu_us = aggregator_s * 1e6 / steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import time
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -55,7 +56,5 @@ def make_loader(spec: Spec) -> DataLoader[Any]:
 def _plant(spec: Spec, phase: str) -> None:
     length_s = spec.step_s * _SHARES[phase] * random.uniform(1, 1 + _JITTER)
     if spec.device == SIMULATED:
-        from tests.rigs.sim_device import sim
-
-        sim.kernel(length_s)
+        import_module("tests.rigs.sim_device").sim.kernel(length_s)
     time.sleep(length_s)
