@@ -25,7 +25,7 @@ class Samples:
     #: The whole process, over the whole round: the same stretch of time for every arm.
     cpu_us: list[float] = field(default_factory=list)
     #: Both from the unbroken stretch.
-    backgcpu_us: float = 0.0
+    background_cpu_us: float = 0.0
     aggregator_cpu_us: float | None = None
     steps_seen: int | None = None
 
@@ -73,7 +73,7 @@ def _run_unbroken(arm: Arm, samples: Samples, blocks: int) -> None:
         arm.start_turn()
         thread_ns += arm.end_turn().thread_cpu_ns
     time.sleep(_SETTLE_S)
-    samples.backgcpu_us = (arm.process_cpu_ns() - before_ns - thread_ns) / 1e3 / steps
+    samples.background_cpu_us = (arm.process_cpu_ns() - before_ns - thread_ns) / 1e3 / steps
     if has_aggregator:
         aggregator_s = rival.aggregator_cpu_s(arm.launcher.pid) - aggregator_s
         samples.aggregator_cpu_us = aggregator_s * 1e6 / steps
