@@ -21,6 +21,7 @@ _PLUMBING_FOLDERS = (
 )
 # The demo stands in for a user's script, wherever perfkit is installed.
 _DEMO_FOLDER = os.path.join(_OUR_PARENT, "perfkit", "demo") + os.sep
+_LOOP_FILE = os.path.join(_OUR_PARENT, "perfkit", "loop.py")
 _DEEPEST_STACK = 60
 
 _USER, _LIBRARY, _PLUMBING = range(3)
@@ -54,11 +55,15 @@ def users_among(callers: Iterable[FrameType]) -> frozenset[int]:
     return frozenset(id(f) for f in callers if _owner(f.f_code.co_filename) != _PLUMBING)
 
 
-def blame(frame: FrameType | None, callers: frozenset[int] = frozenset()) -> str | None:
-    """The innermost line of the user's, short of `callers`: the call of `fit` explains nothing."""
+def blame(frame: FrameType | None, callers: frozenset[int] | None = None) -> str | None:
+    """The innermost line of the user's.
+
+    Given `callers`, it looks no further out than they, or than a fetch: neither the call of `fit`
+    nor `for batch in loader` explains anything.
+    """
     chosen = None
     for candidate in frames(frame):
-        if id(candidate) in callers:
+        if callers is not None and (id(candidate) in callers or _is_fetch(candidate)):
             break
         owner = _owner(candidate.f_code.co_filename)
         if owner == _USER:
@@ -69,6 +74,10 @@ def blame(frame: FrameType | None, callers: frozenset[int] = frozenset()) -> str
     if chosen is None:
         return None
     return describe(chosen.f_code.co_filename, chosen.f_lineno, chosen.f_code.co_name)
+
+
+def _is_fetch(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "iterate" and frame.f_code.co_filename == _LOOP_FILE
 
 
 def stack(frame: FrameType | None) -> list[str]:
