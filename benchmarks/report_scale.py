@@ -15,14 +15,21 @@ from pathlib import Path
 
 from tests.rigs.records import HEALTHY_US, noisy, write_run
 
-# Ranks and steps. The third has ten times the steps of the second.
-SIZES = ((1, 100), (256, 1_000), (256, 10_000), (1_024, 1_000), (1, 1_000_000))
+# Ranks, steps and the kind of record.
+SIZES = (
+    (1, 100, "full"),
+    (256, 1_000, "full"),
+    (256, 10_000, "full"),
+    (256, 10_000, "plain"),
+    (1_024, 1_000, "plain"),
+    (1, 1_000_000, "plain"),
+)
 _STEPS_A_WINDOW = 50
 _TIMER = {"count": 50, "total_s": 0.5, "min_s": 0.009, "max_s": 0.011}
 
 
-def write_record(folder, ranks, steps):
-    """Both clocks, a straggler, and the other lines that a real job writes for each window."""
+def write_record(folder, ranks, steps, kind):
+    """A job with a straggler. "full" adds the device clock, a timer and a counter to "plain"."""
     us = {
         **HEALTHY_US,
         "data": noisy(lambda rank, step: 200 + 14_000 * (rank == ranks // 2)),
@@ -45,7 +52,10 @@ def write_record(folder, ranks, steps):
                 "rows": [[None, slot, "train.py:9 in main", 0.2] for slot in us][:3],
             },
         ]
-    write_run(folder, ranks=ranks, steps=steps, us=us, device_us=us, lines=lines)
+    if kind == "plain":
+        lines = [line for line in lines if line["kind"] not in ("counts", "timers")]
+    device_us = us if kind == "full" else None
+    write_run(folder, ranks=ranks, steps=steps, us=us, device_us=device_us, lines=lines)
 
 
 def run(*args):
@@ -61,16 +71,17 @@ def run(*args):
 
 
 def main(sizes=SIZES):
-    print(f"{'ranks':>6}{'steps':>11}{'record MB':>11}{'CPU s':>8}{'peak MB':>9}{'page MB':>9}")
-    for ranks, steps in sizes:
+    print(f"{'ranks':>6}{'steps':>11}{'kind':>7}{'record MB':>11}", end="")
+    print(f"{'CPU s':>8}{'peak MB':>9}{'page MB':>9}")
+    for ranks, steps, kind in sizes:
         with tempfile.TemporaryDirectory() as name:
             # In a child: Linux counts a parent's memory in the peak of the children that follow.
-            run("-m", "benchmarks.report_scale", "--write", name, ranks, steps)
+            run("-m", "benchmarks.report_scale", "--write", name, ranks, steps, kind)
             record_bytes = sum(file.stat().st_size for file in Path(name).iterdir())
             page = Path(name) / "page.html"
             cpu_s, peak_bytes = run("-m", "perfkit", "report", name, "--output", page)
             print(
-                f"{ranks:>6,}{steps:>11,}{record_bytes / 1e6:>11.1f}{cpu_s:>8.2f}"
+                f"{ranks:>6,}{steps:>11,}{kind:>7}{record_bytes / 1e6:>11.1f}{cpu_s:>8.2f}"
                 f"{peak_bytes / 1e6:>9,.0f}{page.stat().st_size / 1e6:>9.2f}",
                 flush=True,
             )
@@ -78,8 +89,8 @@ def main(sizes=SIZES):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="What a report costs on large records.")
-    parser.add_argument("--write", nargs=3, metavar=("FOLDER", "RANKS", "STEPS"))
+    parser.add_argument("--write", nargs=4, metavar=("FOLDER", "RANKS", "STEPS", "KIND"))
     if write := parser.parse_args().write:
-        write_record(Path(write[0]), int(write[1]), int(write[2]))
+        write_record(Path(write[0]), int(write[1]), int(write[2]), write[3])
     else:
         main()

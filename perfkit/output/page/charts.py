@@ -112,9 +112,9 @@ def _phases(summary: Summary, account: Account, columns: Columns) -> Chart:
     ]
     for name, steps in (("warm-up", account.warm_up), ("traced", account.traced)):
         counts = columns.sums(steps)
-        for x in np.flatnonzero(counts):
+        for x in np.flatnonzero(counts).tolist():
             tips[x].append(("", name, counted(int(counts[x]), "step")))
-        veiled = [(0, int(x)) for x in np.flatnonzero(counts > columns.sizes / 2)]
+        veiled = [(0, int(x)) for x in np.flatnonzero(counts >= columns.sizes / 2)]
         shapes.append(Shape("shade", "", plot.cells(veiled, 1)))
 
     chart = _over_steps(columns, "Phases over time", "ms a step", y_ticks, shapes, [tips])

@@ -20,6 +20,8 @@ _MOST_FIELDS = 200
 _MOST_RANK_BARS = 8
 _BUSIEST_SHOWN = 3
 _MOST_SPREADS = 3
+# Below this share of wall time, the least and the most would read the same.
+_LEAST_SPREAD_SHARE = 0.002
 _TRACE_COLUMNS = {
     "compute_us": "compute",
     "exposed_comm_us": "exposed comm",
@@ -62,7 +64,7 @@ def tiles(run: Summary) -> list[tuple[str, str, str]]:
     steady_s = run["steady"]["phases_s"]
     if (whole_s := sum(steady_s.values())) > 0:
         share = sum(steady_s[phase] for phase in STACK_ORDER[:3]) / whole_s
-        result.append(("Training work", f"{share:.0%}", "forward, backward, update"))
+        result.append(("Training work", f"{share:.0%}", "model and optimizer"))
     for unit in ("samples", "tokens"):
         if rate := rates[f"{unit}_per_s"]:
             result.append((f"{unit.title()} a second", figure(rate), "of the whole job"))
@@ -108,7 +110,7 @@ def spreads(run: Summary) -> Table:
     for phase in (phase for phase in STACK_ORDER if phase not in NOT_WORK):
         by_rank = [(rank["phases_s"][phase], rank["rank"]) for rank in run["ranks"]]
         (least_s, _), (most_s, rank) = min(by_rank), max(by_rank)
-        if most_s > least_s:
+        if most_s - least_s > _LEAST_SPREAD_SHARE * run["wall_s"]:
             ends.append((most_s - least_s, [phase, duration(least_s), duration(most_s), str(rank)]))
     cells = [row for _, row in sorted(ends, reverse=True)[:_MOST_SPREADS]]
     return Table(["largest differences", "least", "most", "on rank"], cells)
