@@ -140,6 +140,7 @@ class AcceleratorAttachment(Attachment):
             world_size=accelerator.num_processes,
             first_step=self._first_step(),
             models=self._models(),
+            optimizers=self._prepared("optimizers"),
             ranks_per_replica=getattr(parallelism, "non_data_parallel_size", 1),
             user_owns_loop=True,
             ends_at_last_boundary=True,

@@ -302,6 +302,7 @@ def _describe_job(trainer: Any) -> Job:
         world_size=accelerator.num_processes,
         first_step=trainer.state.global_step,
         models=[trainer.model_wrapped],
+        optimizers=[trainer.optimizer],
         ranks_per_replica=max(getattr(parallelism, "non_data_parallel_size", 1), tensor_parallel),
         details={
             "strategy": accelerator.distributed_type.value,

@@ -159,6 +159,7 @@ class FabricAttachment(Attachment):
             world_size=fabric.world_size,
             first_step=updates_so_far(self._all(_OPTIMIZER)) or 0,
             models=self._models(),
+            optimizers=[wrapper.optimizer for wrapper in self._all(_OPTIMIZER)],
             ranks_per_replica=fabric.world_size // (replicas or fabric.world_size),
             user_owns_loop=True,
             ends_at_last_boundary=True,
