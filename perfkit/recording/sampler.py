@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections import defaultdict
+from types import FrameType
 
 from perfkit.recording import locations
 from perfkit.recording.ledger import Ledger
@@ -25,6 +26,14 @@ _MOST_SAMPLES = 5_000
 _Sample = tuple[Tape, int, str, float, bool]
 
 
+def _outside_dynamo(frame: FrameType | None) -> FrameType | None:
+    """Whichever library the compiler is busy in, the line to name is the one that set it off."""
+    for caller in locations.frames(frame):
+        if caller.f_code.co_filename.endswith("convert_frame.py"):
+            frame = caller
+    return frame
+
+
 class Sampler:
     def __init__(self, host: Host, ledger: Ledger, pauses: Pauses, callers: frozenset[int]) -> None:
         self._host = host
@@ -43,9 +52,11 @@ class Sampler:
         tape, now_ns = ledger.tape, ledger.clock_ns()
         stands_for_s, self._sampled_ns = (now_ns - self._sampled_ns) / 1e9, now_ns
         if ledger.thread is not None and len(self._samples) < _MOST_SAMPLES:
-            where = locations.blame(sys._current_frames().get(ledger.thread), self._callers)
-            if where:
-                self._samples.append((tape, now_ns, where, stands_for_s, self._pauses.compiling))
+            frame, compiling = sys._current_frames().get(ledger.thread), self._pauses.compiling
+            if where := locations.blame(
+                _outside_dynamo(frame) if compiling else frame, self._callers
+            ):
+                self._samples.append((tape, now_ns, where, stands_for_s, compiling))
         if now_ns > self._written_ns + _WRITE_EVERY_S * 1e9:
             self.write()
         overdue_s = (now_ns - tape.times_ns[0]) / 1e9 - self._long_step_s()

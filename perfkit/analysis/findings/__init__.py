@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perfkit.analysis.account import Account
-from perfkit.analysis.findings import hangs, machine, phases, stalls
+from perfkit.analysis.findings import hangs, memory, overheads, stalls, threads, uneven
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.findings.replay import Replay
 
@@ -33,12 +33,14 @@ def diagnose(account: Account, host: Account) -> Diagnosis:
     if account.steady.sum() >= LEAST_STEPS:
         replay = Replay(account, host)
         result.notes += replay.notes()
-        result.events, stall = stalls.find(replay)
-        slow = [*stall, *phases.find(replay)]
-        threads = machine.threads(account.run)
-        if threads:
+        result.events, slow = stalls.find(replay)
+        # Each rule takes what it explains out of the replay, so that no time is blamed twice.
+        for rule in (uneven.stragglers, overheads.growth, uneven.imbalance, overheads.find):
+            slow += rule(replay)
+        crowded = threads.find(account.run)
+        if crowded:
             slow = [finding for finding in slow if finding.cause not in _CAUSED_BY_THREADS]
         slow.sort(key=lambda finding: -(finding.lost_s or 0))
-        result.findings = [*slow, *threads, *machine.memory_growth(account)]
+        result.findings = [*slow, *crowded, *memory.find(account)]
     result.findings[:0] = hang
     return result

@@ -9,142 +9,81 @@ from typing import Any
 import numpy as np
 
 from perfkit.analysis import readings
-from perfkit.analysis.findings.replay import Replay
+from perfkit.analysis.findings import blame, threads, wording
+from perfkit.analysis.findings.replay import Replay, on_cpu
 from perfkit.analysis.words import counted
 from perfkit.phases import BUFFERS, DISPATCH, GRADIENTS
 from perfkit.runs.record import RankRecord
 
 # A core that was idle for less than this share of the run is not free.
 _FREE_SHARE = 0.6
+# Workers that are too few make every `num_workers`-th fetch wait. Waits that are this many times
+# rarer than that come from the odd slow batch.
+_RARE_RATIO = 10
+# Another callback or logger is mentioned if it has this much of the phase.
+_MENTIONED_SHARE = 0.2
 
+FOR_GROWTH = (
+    "Look for a list, cache or graph that grows with each step, for inputs that get longer, or for "
+    "a device that is throttling."
+)
+FOR_RECOMPILES = (
+    "TORCH_LOGS=recompiles says what changed each time. If it is a shape, pad inputs to a few "
+    "fixed ones, or let that size be dynamic."
+)
 _FIXED = {
-    "validation": "Validate less often or on fewer batches, or give its loader more workers.",
+    "validation": "Validate less often, or on fewer batches.",
     "checkpoint": "Save less often, to a faster disk, or in the background.",
     "logging": "Log less often, or have the logger buffer its writes and flush in the background.",
     "callbacks": "Run that work less often, or move it off the training thread.",
-    "gc": (
-        "Call `gc.freeze()` after set-up, so that collections skip long-lived objects. With "
-        "several ranks, `gc.disable()` and a `gc.collect()` on the same steps make the pauses "
-        "overlap."
-    ),
-    "compile": (
-        "Pad inputs to a few fixed shapes, or mark the sizes that vary as dynamic. "
-        "TORCH_LOGS=recompiles says what changed each time."
-    ),
-    "imbalance": "Give the ranks equal work in each step: group samples by length, or pack them.",
-    "growth": (
-        "Look for a list, cache or graph that grows with each step, for inputs that get longer, or "
-        "for a device that is throttling."
-    ),
     "other": (
         "This is code between the framework's hooks. Run it less often, or put it in "
         "`perfkit.phase(...)` if it belongs to a phase."
     ),
-    "optimizer": (
-        "Check that the update is fused (`fused=True`) and that nothing in it reads tensors back. "
-        "More samples for each update also spread its cost."
-    ),
 }
 
 
-def advise(replay: Replay, cause: str, rows: Sequence[int], *, on_some_ranks: bool = False) -> str:
-    record = replay.account.run.ranks[rows[0]]
-    if cause == "data":
+def for_phase(replay: Replay, phase: str, rows: Sequence[int]) -> str:
+    """For these ranks (by row), which may be all of them."""
+    records = [replay.account.run.ranks[row] for row in rows]
+    on_some_ranks = len(rows) < len(replay.taken)
+    if phase == "data":
         return _data(replay, rows, on_some_ranks)
-    if cause == "h2d":
-        return _h2d(record)
-    if cause == "comm":
-        return _comm(replay)
-    if on_some_ranks and cause in ("forward", "backward", "optimizer"):
-        return (
-            f"Check whether {_place(record)} gets more work than its peers, or is throttled or "
-            "shared with another process."
-        )
-    return _FIXED[cause]
-
-
-def _place(record: RankRecord) -> str:
-    environment = record.header["environment"]
-    return f"{environment.get('device')} on {environment.get('host')}"
-
-
-def _loader(record: RankRecord) -> dict[str, Any]:
-    """Of several, the one with the fewest workers."""
-    loaders = [line for line in record.of_kind("loader") if "num_workers" in line]
-    return min(loaders, key=lambda loader: loader["num_workers"], default={})
-
-
-def _data(replay: Replay, rows: Sequence[int], on_some_ranks: bool) -> str:
-    account = replay.account
-    record = account.run.ranks[rows[0]]
-    loader = _loader(record)
-    if DISPATCH in account.slots:
-        return (
-            "Rank 0 fetches for every rank. Set `dispatch_batches=False` in Accelerate's "
-            "`DataLoaderConfiguration`, and have each rank read its own shard."
-        )
-    if not loader:
-        return "Prepare batches ahead of the loop, in a `DataLoader` with workers."
-    workers = loader["num_workers"]
-    data_us = account.phase_us["data"][list(rows)][:, account.steady]
-    at_start = account.fact("starts_epoch")[list(rows)][:, account.steady] > 0
-    if workers and at_start.mean() < 0.5 and data_us[at_start].sum() > data_us.sum() / 2:
-        if loader.get("persistent_workers"):
-            return "Most of it is lost as each epoch refills the queue: use longer epochs."
-        return "Most of it is lost as an epoch starts its workers: set `persistent_workers=True`."
-
-    advice = _workers(replay, rows, workers)
-    if on_some_ranks:
-        host = record.header["environment"].get("host")
-        advice += f" The other ranks keep up, so check this one's shard, and the disk of {host}."
-    return advice
-
-
-def _workers(replay: Replay, rows: Sequence[int], workers: int) -> str:
-    run = replay.account.run
-    record = run.ranks[rows[0]]
-    host = record.header["environment"].get("host")
-    sharing = sum(run.ranks[row].header["environment"].get("host") == host for row in rows)
-    idle = readings.load(record, "idle_core_s")
-    if idle is None:
-        return f"`num_workers` is {workers}: raise it if cores are free, or make a sample cheaper."
-    free = math.floor(idle + 1 - _FREE_SHARE)
-    if not free and workers:
-        return (
-            f"`num_workers` is {workers} and no core is idle, so more would not help: make a "
-            "sample cheaper, for example by preprocessing once, ahead of training."
-        )
-    if not free:
-        return (
-            "`num_workers` is 0, but no core is idle, so workers help only if loading waits for a "
-            "disk or the network. Otherwise preprocess once, ahead of training."
-        )
-    # Enough workers that together they make a batch in the time that the rest of a step takes.
-    data_us = float(replay.host.phase_us["data"][list(rows)].mean(dtype=np.float64))
-    step_us = float(replay.host.step_us[list(rows)].mean(dtype=np.float64))
-    needed = math.ceil((workers * step_us or data_us) / max(step_us - data_us, 1))
-    suggested = min(max(needed, workers + 1), workers + max(free // sharing, 1))
-    are = "is" if free == 1 else "are"
-    return (
-        f"`num_workers` is {workers} and {counted(free, 'core')} {are} idle: "
-        f"set `num_workers={suggested}`."
+    if phase == "h2d":
+        return _h2d(replay, rows[0])
+    if phase == "gc":
+        return _gc(records)
+    if phase in ("callbacks", "logging"):
+        return _FIXED[phase] + _other_owners(replay, phase, rows)
+    if phase in _FIXED:
+        return _FIXED[phase]
+    if phase == "optimizer" and not on_some_ranks:
+        return _optimizer(_environment(records[0]))
+    environment = _environment(records[0])
+    return _starved(records) + (
+        f"Check whether {environment.get('device')} on {environment.get('host')} gets more work "
+        "than its peers, or is throttled or shared with another process."
     )
 
 
-def _h2d(record: RankRecord) -> str:
-    if record.header["environment"].get("device", "cpu").startswith("cpu"):
-        return (
-            "Nothing is copied on a CPU, so this is a transfer hook's work: move it to the loader."
-        )
-    if _loader(record).get("pin_memory") is False:
-        return "`pin_memory` is off: set `pin_memory=True`, and copy with `non_blocking=True`."
-    return "Send fewer bytes (a smaller dtype, converted on the device) in fewer tensors."
+def for_imbalance(replay: Replay) -> str:
+    return _starved(replay.account.run.ranks) + (
+        "If batches differ in size, give the ranks equal work in each step: group samples by "
+        "length, or pack them."
+    )
 
 
-def _comm(replay: Replay) -> str:
+def for_stalls(replay: Replay, rows: Sequence[int]) -> str:
+    return _starved([replay.account.run.ranks[row] for row in rows]) + (
+        "Look for something that runs now and then: a lock, a network or disk call, or an "
+        "allocation."
+    )
+
+
+def for_communication(replay: Replay) -> str:
     account = replay.account
     slots = [slot for slot in account.slots if slot.startswith("comm")]
-    heaviest = max(slots, key=lambda slot: account.slot_us(slot)[:, account.steady].min(0).sum())
+    heaviest = max(slots, key=lambda slot: replay.least(replay.steady(account.slot_us(slot))).sum())
     if heaviest == GRADIENTS:
         return (
             "It is the gradients' all-reduce: accumulate over more batches, or compress gradients. "
@@ -157,3 +96,125 @@ def _comm(replay: Replay) -> str:
     return (
         "It is gathers and barriers outside backward: call them less often, such as when logging."
     )
+
+
+def _environment(record: RankRecord) -> dict[str, Any]:
+    environment: dict[str, Any] = record.header["environment"]
+    return environment
+
+
+def _starved(records: Sequence[RankRecord]) -> str:
+    """A host that is short of cores makes equal ranks and equal steps look unequal."""
+    share = threads.queued_share(records) or 0
+    if share < threads.STARVED_SHARE:
+        return ""
+    return f"Training waited {share:.0%} of the time for a core, so first free some on its host. "
+
+
+def _gc(records: Sequence[RankRecord]) -> str:
+    advice = "Call `gc.freeze()` after set-up, so that collections skip long-lived objects."
+    if _environment(records[0]).get("gc_frozen"):
+        advice = "Keep fewer Python objects alive: hold data in arrays, not in lists of objects."
+    if len(records) > 1:
+        advice += " Collections that are made on the same steps on every rank overlap."
+    return advice
+
+
+def _optimizer(environment: dict[str, Any]) -> str:
+    listed = environment.get("optimizers")
+    advice = (
+        "Check that nothing in the update, its clipping or its scheduler reads tensors back. More "
+        "samples for each update also spread its cost."
+    )
+    # `fused` is null for an optimizer that has no such option.
+    for optimizer in listed if isinstance(listed, list) else ():
+        if isinstance(optimizer, dict) and optimizer.get("fused") is False:
+            return f"{optimizer.get('class')} is not fused: set `fused=True`. {advice}"
+    return advice
+
+
+def _other_owners(replay: Replay, phase: str, rows: Sequence[int]) -> str:
+    totals_us = blame.slot_totals_us(replay, phase, rows)
+    total_us = sum(totals_us.values())
+    return "".join(
+        f" {owner} takes {totals_us[slot] / total_us:.0%} of that time."
+        for slot in sorted(totals_us, key=totals_us.__getitem__, reverse=True)[1:]
+        if (owner := slot.partition("/")[2]) and totals_us[slot] > _MENTIONED_SHARE * total_us
+    )
+
+
+def _h2d(replay: Replay, row: int) -> str:
+    if on_cpu(replay.account.run.ranks[row]):
+        return (
+            "Nothing is copied on a CPU, so this is a transfer hook's work: move it to the loader."
+        )
+    if blame.slowest_loader(replay, row).get("pin_memory") is False:
+        return "`pin_memory` is off: set `pin_memory=True`."
+    return "Send fewer bytes (a smaller dtype, converted on the device) in fewer tensors."
+
+
+def _data(replay: Replay, rows: Sequence[int], on_some_ranks: bool) -> str:
+    loader = blame.slowest_loader(replay, rows[0])
+    if DISPATCH in replay.account.slots:
+        return (
+            "Rank 0 fetches for every rank. Set `dispatch_batches=False` in Accelerate's "
+            "`DataLoaderConfiguration`, and have each rank read its own shard."
+        )
+    if not loader:
+        return "Prepare batches ahead of the loop, in a `DataLoader` with workers."
+    workers = loader["num_workers"]
+    if blame.is_lost_at_epoch_starts(replay, rows):
+        if not workers:
+            return (
+                "Most of it is lost as an epoch starts: do that set-up once, or use longer epochs."
+            )
+        if loader.get("persistent_workers"):
+            return "Most of it is lost as each epoch refills the queue: use longer epochs."
+        return "Most of it is lost as an epoch starts its workers: set `persistent_workers=True`."
+
+    waits = wording.steps_holding_most(replay.work_us["data"][rows[0]])
+    if workers and _RARE_RATIO * workers * waits <= len(replay.steps):
+        advice = (
+            "The workers keep up but for a few slow batches: a larger `prefetch_factor` lets them "
+            "work further ahead."
+        )
+    else:
+        advice = _workers(replay, rows, loader)
+    if on_some_ranks:
+        host = _environment(replay.account.run.ranks[rows[0]]).get("host")
+        advice += f" The other ranks keep up, so check this one's shard, and the disk of {host}."
+    return advice
+
+
+def _workers(replay: Replay, rows: Sequence[int], loader: dict[str, Any]) -> str:
+    records = [replay.account.run.ranks[row] for row in rows]
+    workers = loader["num_workers"]
+    idle = readings.load(records[0], "idle_core_s")
+    if idle is None:
+        return f"`num_workers` is {workers}: raise it if cores are free, or make a sample cheaper."
+    free = math.floor(max(idle, 0) + 1 - _FREE_SHARE)
+    if not free and workers:
+        return (
+            f"`num_workers` is {workers} and no core is idle, so more would not help: make a "
+            "sample cheaper, for example by preprocessing once, ahead of training."
+        )
+    if not free:
+        return (
+            "`num_workers` is 0, but no core is idle, so workers help only if loading waits for a "
+            "disk or the network. Otherwise preprocess once, ahead of training."
+        )
+    # Enough workers that together they make a batch in the time that the rest of a step takes.
+    data_us, step_us = (
+        float(us[list(rows)].compress(replay.host.steady, 1).mean(dtype=np.float64))
+        for us in (replay.host.phase_us["data"], replay.host.step_us)
+    )
+    needed = math.ceil((workers * step_us or data_us) / max(step_us - data_us, 1))
+    hosts = [_environment(record).get("host") for record in records]
+    suggested = min(max(needed, workers + 1), workers + max(free // hosts.count(hosts[0]), 1))
+    advice = (
+        f"`num_workers` is {workers} and {counted(free, 'core')} {'is' if free == 1 else 'are'} "
+        f"idle: set `num_workers={suggested}`."
+    )
+    if loader.get("iterable") and workers < 2 <= suggested:
+        advice += " Each worker of an iterable dataset must read its own part, or samples repeat."
+    return advice

@@ -11,6 +11,8 @@ from perfkit.runs.record import RankRecord, Run
 
 State = dict[str, Any]
 
+# A live peer's watchdog speaks within moments of the first one's. This much later, it is silent.
+_SILENT_RATIO = 1.25
 _SEE_STACKS = "Every thread's stack is in the `stuck` lines of the rank's record."
 
 
@@ -23,7 +25,7 @@ def find(run: Run, notes: list[str]) -> list[Finding]:
         return []
     latest_s = max(state["step_s"] for state in states.values())
     # A live rank that finishes no step says so every half `hang_after_s`.
-    alive = {rank: state for rank, state in states.items() if state["step_s"] > latest_s - limit_s}
+    alive = {rank: state for rank, state in states.items() if state["step_s"] >= latest_s - limit_s}
 
     for rank, state in alive.items():
         if rank not in hung or state["phase"] in SLOW_BY_NATURE:
@@ -33,25 +35,46 @@ def find(run: Run, notes: list[str]) -> list[Finding]:
                 f"Rank {rank} has been in {state['phase']} for {duration(seconds)}{waiting}."
             )
             return []
-    if all(state.get("out_of_data") and state["phase"] == "other" for state in hung.values()):
-        return []  # Training is over, in a script that does not say so.
+    if _training_is_over(hung):
+        return []
 
-    ended = [record.rank for record in run.ranks if record.status != "incomplete"]
     reached = {r.rank: int(r.host.steps[-1]) + 1 if len(r.host.steps) else 0 for r in run.ranks}
     stuck_at = max(state["step"] for state in hung.values())
-    silent = [
-        rank
-        for rank in range(run.world_size)
-        # A rank that has finished more steps than the hung ones is not what they wait for.
-        if rank not in alive and rank not in ended and reached.get(rank, 0) <= stuck_at + 1
-    ]
-    dry = [rank for rank, state in hung.items() if state.get("out_of_data")]
-    dry += [r.rank for r in run.ranks if r.status == "finished" and reached[r.rank] <= stuck_at]
-    if silent and latest_s >= 1.25 * limit_s:
+    # A rank that has finished more steps than the hung ones is not what they wait for.
+    absent = [r for r in run.ranks if r.rank not in alive and reached[r.rank] <= stuck_at + 1]
+    silent = [record.rank for record in absent if record.status == "incomplete"]
+    if failed := [record for record in absent if record.status == "failed"]:
+        return [_failed(failed, hung)]
+    if silent and latest_s >= _SILENT_RATIO * limit_s:
         return [_silent(silent, hung)]
-    if dry and set(hung) - set(dry):
-        return [_out_of_data(sorted(dry), reached, hung)]
-    return [_stuck(hung, run.world_size, unheard=silent)]
+    dry = [r.rank for r in absent if r.status == "finished" and reached[r.rank] <= stuck_at]
+    if dry := sorted(dry + _left_early(hung)):
+        return [_out_of_data(dry, reached, hung)]
+    unrecorded = set(range(run.world_size)) - set(reached)
+    return [_stuck(hung, run.world_size, unheard=sorted({*silent, *unrecorded}))]
+
+
+def _training_is_over(hung: dict[int, State]) -> bool:
+    """In a script that does not say so: it is doing something else, and its peers may wait."""
+    phases = {state["phase"] for state in hung.values()}
+    return all(s.get("out_of_data") for s in hung.values()) and phases - {"comm"} == {"other"}
+
+
+def _left_early(hung: dict[int, State]) -> list[int]:
+    """The ranks that are out of data, unless the others are merely stuck in the same last step."""
+    dry = {rank: state for rank, state in hung.items() if state.get("out_of_data")}
+    others = [state for rank, state in hung.items() if rank not in dry]
+    if not dry or not others:
+        return []
+    first = min(dry.values(), key=lambda state: state["step"])
+
+    def is_behind(state: State) -> bool:
+        if state["step"] != first["step"]:
+            return bool(state["step"] < first["step"])
+        issued, first_issued = (s.get("collectives") or 0 for s in (state, first))
+        return bool(state["phase"] != "comm" and issued < first_issued)
+
+    return [] if any(map(is_behind, others)) else list(dry)
 
 
 def _state(record: RankRecord) -> State | None:
@@ -82,6 +105,20 @@ def _silent(silent: list[int], hung: dict[int, State]) -> Finding:
     )
 
 
+def _failed(failed: list[RankRecord], hung: dict[int, State]) -> Finding:
+    ranks = [record.rank for record in failed]
+    error = failed[0].of_kind("end")[-1].get("error")
+    return Finding(
+        cause="hang",
+        ranks=ranks,
+        message=(
+            f"the job hangs: {name_ranks(ranks)} failed{f' with {error}' if error else ''}"
+            f"{_waiting(hung, ranks)}"
+        ),
+        advice="Its traceback is in that rank's own output.",
+    )
+
+
 def _out_of_data(dry: list[int], reached: dict[int, int], hung: dict[int, State]) -> Finding:
     state = hung.get(dry[0], {})
     steps = state.get("step", reached[dry[0]])
@@ -101,31 +138,33 @@ def _out_of_data(dry: list[int], reached: dict[int, int], hung: dict[int, State]
 def _stuck(hung: dict[int, State], world_size: int, unheard: list[int]) -> Finding:
     """The ranks that wait have each issued a collective that the culprit has not."""
     issued = {rank: state.get("collectives") for rank, state in hung.items()}
-    culprits = list(hung)
-    if world_size > 1:
-        counts = {count for count in issued.values() if count is not None}
-        known = len(counts) > 1 and None not in issued.values()
-        culprits = [rank for rank in hung if issued[rank] == min(counts)] if known else []
-    rank = culprits[0] if culprits else next(iter(hung))
+    counted = None not in issued.values()
+    least = min(count or 0 for count in issued.values())
+    fewest = [rank for rank in hung if not counted or issued[rank] == least]
+    known = len(fewest) == 1 and (len(hung) > 1 or world_size == 1)
+    rank = fewest[0]
     state = hung[rank]
     at = f" at {state['where']}" if state.get("where") else ""
     stuck = f"stuck in {state['phase']}{at} for {duration(state['idle_s'])} (step {state['step']})"
-    if culprits:
-        who = name_ranks(culprits) + (" has" if len(culprits) == 1 else " have")
-        message = f"the job hangs: {who} been {stuck}{_waiting(hung, culprits)}"
+    if known:
+        return Finding(
+            cause="hang",
+            ranks=[rank],
+            where=state.get("where"),
+            message=f"the job hangs: rank {rank} has been {stuck}{_waiting(hung, [rank])}",
+            advice=_SEE_STACKS,
+        )
+    if len(fewest) < len(hung):
+        why = f"{name_ranks(fewest)} tie for the fewest collectives issued"
+    elif unheard:
+        why = f"nothing has been heard from {name_ranks(unheard)}"
+    elif counted:
+        why = "no rank has issued fewer collectives than the others"
     else:
-        why = (
-            f"{name_ranks(unheard)} said nothing yet"
-            if unheard
-            else "no rank has issued fewer collectives than the others"
-        )
-        message = (
-            f"the job hangs, and the culprit is unknown, as {why}. Rank {rank} has been {stuck}"
-        )
+        why = "this back end does not count its collectives"
     return Finding(
         cause="hang",
-        ranks=culprits,
-        where=state.get("where") if culprits else None,
-        message=message,
+        ranks=[],
+        message=f"the job hangs, and the culprit is unknown: {why}. Rank {rank} has been {stuck}",
         advice=_SEE_STACKS,
     )

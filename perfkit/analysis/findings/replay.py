@@ -9,9 +9,18 @@ import numpy as np
 from perfkit.analysis.account import Account
 from perfkit.analysis.findings.finding import Finding
 from perfkit.phases import GRADIENTS
-from perfkit.runs.record import Values
+from perfkit.runs.record import RankRecord, Values
 
 _NOT_WORK = ("comm", "wait")
+# Less than this is the cost of Python itself, whatever its share of a tiny step or run.
+_LEAST_US_A_STEP = 1_000
+_LEAST_US = 50_000
+# Warm-up and traced steps are taken to lose what the median of this many opening steady ones does.
+_OPENING_STEPS = 9
+
+
+def on_cpu(record: RankRecord) -> bool:
+    return bool(record.header["environment"].get("device", "cpu").startswith("cpu"))
 
 
 class Replay:
@@ -25,19 +34,21 @@ class Replay:
         self.account, self.host = account, host
         steady = account.steady
         self.steps = account.steps[steady]
-        self.taken = account.taken[:, steady]
-        self.comm_us, self.wait_us = (account.phase_us[phase][:, steady] for phase in _NOT_WORK)
+        self.taken = account.taken.compress(steady, 1)
+        self.comm_us, self.wait_us = (self.steady(account.phase_us[name]) for name in _NOT_WORK)
         #: Each rank's own work by phase. Findings take out of it what they have explained.
         self.work_us = {
-            phase: us[:, steady]
+            phase: self.steady(us)
             for phase, us in account.phase_us.items()
             if phase not in _NOT_WORK and us.any()
         }
         #: Phases with collectives inside, whose length may be another rank's doing.
         self.opaque = [phase for phase in _with_collectives(account) if phase in self.work_us]
+        #: Whether queued device work is booked to whichever phase happens to wait for it.
+        self.hides_device_work = account.clock == "host" and not on_cpu(account.run.ranks[0])
         self._take_out_hidden_waits()
-        self.busy_us = self._sum(list(self.work_us))
-        self._longest_us = self.busy_us.max(0)
+        self._busy_us = self.sum(list(self.work_us))
+        self._longest_us = self._busy_us.max(0)
         # If even the busiest rank waited, the ranks were late at different sync points, and their
         # delays added up rather than overlapped.
         self._in_turn_us = np.where(self.taken, self.wait_us, np.inf).min(0)
@@ -45,14 +56,18 @@ class Replay:
         self.wall_us = float(account.over_ranks(account.total_us)[steady].sum(dtype=np.float64))
         self.wall_us += sum(float(us.mean()) for us in account.tail_us.values())
 
-    def _sum(self, phases: list[str]) -> Values:
+    def steady(self, values: Values) -> Values:
+        """A copy. Unlike a mask, `compress` keeps each rank's steps together in memory."""
+        return values.compress(self.account.steady, 1)
+
+    def sum(self, phases: list[str]) -> Values:
         return sum((self.work_us[phase] for phase in phases), np.zeros_like(self.comm_us))
 
     def _take_out_hidden_waits(self) -> None:
         """A rank that is ahead as it enters an opaque phase spends its lead waiting in there."""
         if not self.opaque:
             return
-        clear_us = self._sum([phase for phase in self.work_us if phase not in self.opaque])
+        clear_us = self.sum([phase for phase in self.work_us if phase not in self.opaque])
         lead_us = clear_us.max(0) - clear_us
         for phase in self.opaque:
             us = self.work_us[phase]
@@ -64,19 +79,47 @@ class Replay:
         least: Values = np.where(self.taken, us, np.inf).min(0)
         return least
 
-    def gain_us(self, removed_us: Values) -> float:
-        """How much sooner the run would end with this work taken out (or, if negative, added)."""
-        sooner_us = self._longest_us - (self.busy_us - removed_us).max(0) + self._in_turn_us
-        gain_us = np.minimum(sooner_us, removed_us.max(0))
-        return max(float(gain_us.sum(dtype=np.float64)), 0.0)
+    def mean(self, us: Values, rows: list[int] | slice = slice(None)) -> Values:
+        """By step, over those of these ranks that took it."""
+        mean: Values = us[rows].sum(0) / np.maximum(self.taken[rows].sum(0), 1).astype(np.float32)
+        return mean
 
-    def share(self, us: float) -> float:
-        return us / self.wall_us if self.wall_us else 0.0
+    def gains_us(self, removed_us: Values) -> Values:
+        """How much sooner each step would end with this work taken out (or, if negative, added)."""
+        sooner_us = self._longest_us - (self._busy_us - removed_us).max(0) + self._in_turn_us
+        gains_us: Values = np.minimum(sooner_us, removed_us.max(0))
+        return gains_us
 
-    def priced(self, gain_us: float, **fields: Any) -> Finding:
-        lost_s, wall_s = gain_us / 1e6, self.account.wall_s
-        speedup = wall_s / (wall_s - lost_s) if lost_s < wall_s else None
-        return Finding(lost_s=lost_s, speedup=speedup, **fields)
+    def share(self, us: Values) -> float:
+        return float(us.sum(dtype=np.float64)) / self.wall_us if self.wall_us else 0.0
+
+    def matters(self, gains_us: Values, least_share: float) -> bool:
+        least_us = max(_LEAST_US, _LEAST_US_A_STEP * len(self.steps), least_share * self.wall_us)
+        return bool(gains_us.sum(dtype=np.float64) >= least_us)
+
+    def lost_s(self, gains_us: Values) -> float:
+        """Over the whole run: a cause that is in every step is in those that were left out too."""
+        usual_us = float(np.median(gains_us[:_OPENING_STEPS]))
+        left_out = len(self.account.steps) - len(self.steps)
+        return max(float(gains_us.sum(dtype=np.float64)) + left_out * usual_us, 0.0) / 1e6
+
+    def speedup(self, lost_s: float) -> float | None:
+        wall_s = self.account.wall_s
+        return wall_s / (wall_s - lost_s) if lost_s < wall_s else None
+
+    def priced(self, gains_us: Values, **fields: Any) -> Finding:
+        lost_s = self.lost_s(gains_us)
+        return Finding(lost_s=lost_s, speedup=self.speedup(lost_s), **fields)
+
+    def peer_groups(self) -> list[list[int]]:
+        """Rows that do the same work. Without data parallelism, each model is a pipeline stage."""
+        groups: dict[object, list[int]] = {}
+        for row, record in enumerate(self.account.run.ranks):
+            environment = record.header["environment"]
+            if self.taken[row].any():
+                key = environment.get("parallelism") or environment.get("parameters")
+                groups.setdefault(key, []).append(row)
+        return [rows for rows in groups.values() if len(rows) > 1]
 
     def notes(self) -> list[str]:
         if not self.opaque:

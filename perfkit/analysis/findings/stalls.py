@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.analysis.findings import blame
+from perfkit.analysis.findings import advice, blame
 from perfkit.analysis.findings.finding import Finding
+from perfkit.analysis.findings.limits import COMPUTE
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.words import counted, duration, name_ranks
 from perfkit.runs.record import Values
@@ -19,12 +20,21 @@ from perfkit.runs.record import Values
 _LONG_RATIO = 2.0
 _LONG_US = 20_000
 _SPREADS = 6.0
+# Stalls are a finding at this share of the run, and at more than any host's odd hiccup.
 _LEAST_SHARE = 0.08
+_LEAST_US = 150_000
+# A large batch lengthens forward and backward together: each by at least this share of the other's
+# growth, which leaves room for attention's quadratic cost.
+_IN_PROPORTION = 0.5
+# A rank with less than this share of the worst rank's stalls has merely had a hiccup of its own.
+_SHARE_OF_THE_WORST = 0.25
 _MOST_EVENTS = 200
 _EXPLAIN_NOTHING = ("forward", "backward", "optimizer", "h2d", "comm", "other")
 
+Event = dict[str, Any]
 
-def find(replay: Replay) -> tuple[list[dict[str, Any]], list[Finding]]:
+
+def find(replay: Replay) -> tuple[list[Event], list[Finding]]:
     """The events, and a finding if the stalls cost enough. Takes the stalls out of the replay."""
     phase_us = {**replay.work_us, "comm": replay.comm_us}
     phase_us.pop("validation", None)
@@ -38,37 +48,41 @@ def find(replay: Replay) -> tuple[list[dict[str, Any]], list[Finding]]:
     if not len(columns):
         return [], []
 
-    names = list(phase_us)
-    usual_us = np.stack([_percentiles(us, replay, [50])[0] for us in phase_us.values()])
-    excess_us = np.stack([us[:, columns] for us in phase_us.values()]) - usual_us
-    stalled_us = np.zeros_like(own_us)
-    gain_in_comm_us = 0.0
-    events: list[dict[str, Any]] = []
-    for at, column in enumerate(columns):
-        row = int(over_us[:, column].argmax())
-        index = int(excess_us[:, row, at].argmax())
-        phase = names[index]
-        alike = bool((over_us[:, column] > over_us[row, column] / 2).all()) and len(own_us) > 1
-        event = {
-            "step": int(replay.steps[column]),
-            "rank": None if alike or phase in replay.opaque else replay.account.ranks[row],
-            "length_ms": round(float(own_us[row, column]) / 1e3, 3),
-            "excess_ms": round(float(over_us[row, column]) / 1e3, 3),
-            "phase": phase,
-            "cause": "stall" if phase in _EXPLAIN_NOTHING else phase,
-        }
-        events.append(event)
-        if event["cause"] == "stall":
-            removed_us = np.maximum(excess_us[index, :, at], 0) * (over_us[:, column] > 0)
-            phase_us[phase][:, column] -= removed_us
+    usual_us = {name: _percentiles(us, replay, [50])[0, :, 0] for name, us in phase_us.items()}
+    stalled_us, stalled_in_comm_us = np.zeros_like(own_us), np.zeros_like(own_us[0])
+    events: list[Event] = []
+    for column in columns:
+        over_here_us = over_us[:, column].copy()
+        row = int(over_here_us.argmax())
+        excess_us = {name: us[row, column] - usual_us[name][row] for name, us in phase_us.items()}
+        phase = max(excess_us, key=excess_us.__getitem__)
+        alike = len(own_us) > 1 and bool((over_here_us > over_here_us[row] / 2).all())
+        cause = "stall" if phase in _EXPLAIN_NOTHING else phase
+        if phase in COMPUTE and _is_a_large_batch(excess_us, usual_us, row):
+            cause = phase if alike or len(own_us) == 1 else "imbalance"
+        events.append(
+            {
+                "step": int(replay.steps[column]),
+                "rank": None if alike or phase in replay.opaque else replay.account.ranks[row],
+                "length_ms": round(float(own_us[row, column]) / 1e3, 3),
+                "excess_ms": round(float(over_here_us[row]) / 1e3, 3),
+                "phase": phase,
+                "cause": cause,
+            }
+        )
+        if cause == "stall":
+            us = phase_us[phase][:, column]
+            removed_us = np.maximum(us - usual_us[phase], 0) * (over_here_us > 0)
+            us -= removed_us
             if phase == "comm":
-                gain_in_comm_us += float(removed_us[row])
+                stalled_in_comm_us[column] = removed_us[row]
             else:
                 stalled_us[:, column] = removed_us
 
-    gain_us = replay.gain_us(stalled_us) + gain_in_comm_us
-    stalls = [event for event in events if event["cause"] == "stall"]
-    findings = [_finding(replay, stalls, gain_us)] if replay.share(gain_us) >= _LEAST_SHARE else []
+    gains_us = replay.gains_us(stalled_us) + stalled_in_comm_us
+    findings = []
+    if replay.share(gains_us) >= _LEAST_SHARE and gains_us.sum() >= _LEAST_US:
+        findings.append(_finding(replay, [e for e in events if e["cause"] == "stall"], gains_us))
     longest = sorted(events, key=lambda event: -event["excess_ms"])[:_MOST_EVENTS]
     return sorted(longest, key=lambda event: event["step"]), findings
 
@@ -77,38 +91,45 @@ def _percentiles(us: Values, replay: Replay, percents: list[int]) -> Values:
     """By percent and rank, shaped to broadcast over steps."""
     result = np.zeros((len(percents), len(us), 1), np.float32)
     for row, (values, taken) in enumerate(zip(us, replay.taken, strict=True)):
-        if taken.any():
-            result[:, row, 0] = np.percentile(values[taken], percents, method="lower")
+        if count := int(taken.sum()):
+            places = [(count - 1) * percent // 100 for percent in percents]
+            result[:, row, 0] = np.partition(values[taken], places)[places]
     return result
 
 
-def _finding(replay: Replay, stalls: list[dict[str, Any]], gain_us: float) -> Finding:
+def _is_a_large_batch(excess_us: dict[str, Any], usual_us: dict[str, Values], row: int) -> bool:
+    if not all(phase in usual_us and usual_us[phase][row] for phase in COMPUTE):
+        return False
+    growths = [excess_us[phase] / usual_us[phase][row] for phase in COMPUTE]
+    return bool(min(growths) >= _IN_PROPORTION * max(growths))
+
+
+def _finding(replay: Replay, stalls: list[Event], gains_us: Values) -> Finding:
     by_phase: Counter[str] = Counter()
     by_rank: Counter[int | None] = Counter()
     for event in stalls:
         by_phase[event["phase"]] += event["excess_ms"]
         by_rank[event["rank"]] += event["excess_ms"]
-    phase, all_ranks = by_phase.most_common(1)[0][0], replay.account.ranks
-    # A rank with a small part of the time has merely had a hiccup of its own.
-    heavy = [rank for rank, ms in by_rank.items() if ms >= max(by_rank.values()) / 4]
+    (phase, phase_ms), all_ranks = by_phase.most_common(1)[0], replay.account.ranks
+    least_ms = _SHARE_OF_THE_WORST * max(by_rank.values())
+    heavy = [rank for rank, ms in by_rank.items() if ms >= least_ms]
     ranks = sorted(rank for rank in heavy if rank is not None)
-    if None in heavy or ranks == all_ranks:
+    # Stalls that strike most of the ranks in turn are no rank's fault.
+    if None in heavy or len(ranks) > len(all_ranks) / 2:
         ranks = []
     worst = max(stalls, key=lambda event: event["excess_ms"])
     rows = [all_ranks.index(rank) for rank in ranks or all_ranks]
     steps = {event["step"] for event in stalls if event["phase"] == phase}
+    up_to, mostly = "up to " * (len(stalls) > 1), "mostly " * (len(by_phase) > 1)
     return replay.priced(
-        gain_us,
+        gains_us,
         cause="stall",
         ranks=ranks,
-        where=blame.where(replay, phase, rows, steps),
+        where=blame.where(replay, phase, rows, phase_ms * 1e3 / len(rows), steps),
         message=(
             f"{name_ranks(ranks) if ranks else 'the run'} stalled in {counted(len(stalls), 'step')}"
-            f", for up to {duration(worst['excess_ms'] / 1e3)} (step {worst['step']}), "
-            f"mostly in {phase}"
+            f", for {up_to}{duration(worst['excess_ms'] / 1e3)} (step {worst['step']}), "
+            f"{mostly}{'outside every known phase' if phase == 'other' else f'in {phase}'}"
         ),
-        advice=(
-            "Look for something that runs now and then: a lock, a network or disk call, an "
-            "allocation, or another process on the host."
-        ),
+        advice=advice.for_stalls(replay, rows),
     )

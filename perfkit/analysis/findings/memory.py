@@ -1,8 +1,6 @@
-"""Findings about the machine's resources: cores that are fought over, and memory that runs out."""
+"""Memory that grows from step to step, and when it will run out."""
 
 from __future__ import annotations
-
-from collections import defaultdict
 
 import numpy as np
 
@@ -10,58 +8,22 @@ from perfkit.analysis import readings
 from perfkit.analysis.account import Account
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.words import counted, duration, name_ranks, size
-from perfkit.runs.record import RankRecord, Run
-
-# The share of the time that the training thread must have been ready to run with no core for it.
-_QUEUED_SHARE = 0.10
+from perfkit.runs.record import RankRecord
 
 # Memory grows if its low point rises in each part of the run, and not just at first as caches fill.
 _SETTLING_SHARE = 0.2
 _PARTS = 4
-_LEAST_SAMPLES = 2 * _PARTS
 _LEAST_SHARE_OF_A_PART = 0.15
+# A cache of kernels for each input shape keeps filling for longer, but ever more slowly.
+_LEAST_LATER_RATE = 0.6
+# An allocator's pools and fragments drift by less than this.
 _LEAST_GROWTH_BYTES = 32e6
 _LEAST_GROWTH_SHARE = 0.05
+# A run of a few seconds has a single sample in some parts, which is no true low point.
+_LEAST_SHORT_GROWTH_BYTES = 128e6
 
 
-def threads(run: Run) -> list[Finding]:
-    by_host: dict[str, list[RankRecord]] = defaultdict(list)
-    for record in run.ranks:
-        by_host[record.header["environment"].get("host")].append(record)
-    crowded = [records for records in by_host.values() if _is_crowded(records)]
-    if not crowded:
-        return []
-    records = crowded[0]
-    each, cores = records[0].header["environment"]["threads"], _cores(records)
-    return [
-        Finding(
-            cause="threads",
-            ranks=[] if len(crowded) == len(by_host) else [r.rank for c in crowded for r in c],
-            message=(
-                f"{counted(len(records), 'rank')} with {each} threads "
-                f"{'each compete' if len(records) > 1 else 'competes'} for {counted(cores, 'core')}"
-            ),
-            advice=f"Set OMP_NUM_THREADS={max(cores // len(records), 1)}, or call "
-            "`torch.set_num_threads` with that number.",
-        )
-    ]
-
-
-def _cores(records: list[RankRecord]) -> int:
-    """Ranks that are each pinned to a few cores are taken to have different ones."""
-    environments = [record.header["environment"] for record in records]
-    usable = sum(environment.get("cores") or 1 for environment in environments)
-    return int(min(usable, environments[0].get("host_cores") or usable))
-
-
-def _is_crowded(records: list[RankRecord]) -> bool:
-    counts = [record.header["environment"].get("threads") or 1 for record in records]
-    queued = [q for record in records if (q := readings.load(record, "queued_s")) is not None]
-    seen = not queued or max(queued) >= _QUEUED_SHARE  # Only Linux tells.
-    return seen and max(counts) > 1 and sum(counts) > _cores(records)
-
-
-def memory_growth(account: Account) -> list[Finding]:
+def find(account: Account) -> list[Finding]:
     findings = []
     for name, place in (("device_allocated", "device"), ("host", "host")):
         growing = {
@@ -96,17 +58,25 @@ def _bytes_a_step(account: Account, record: RankRecord, name: str) -> float | No
         return None
     first, last = account.steps[0], account.steps[-1]
     steps, sizes = series
-    kept = (steps >= first + _SETTLING_SHARE * (last - first)) & (steps <= last)
+    # Each compiled graph takes memory, and their number is capped.
+    compiled = max((line["step"] for line in record.of_kind("compile")), default=-1)
+    kept = (
+        (steps >= first + _SETTLING_SHARE * (last - first)) & (steps > compiled) & (steps <= last)
+    )
     kept &= ~np.isin(steps, account.steps[account.traced])  # A profiler holds its trace in memory.
-    if kept.sum() < _LEAST_SAMPLES:
+    if kept.sum() < _PARTS:
         return None
     steps, sizes = steps[kept], sizes[kept]
     lows = [part[sizes[part].argmin()] for part in np.array_split(np.arange(len(sizes)), _PARTS)]
     rises = np.diff(sizes[lows])
     growth = rises.sum()
-    if growth < max(_LEAST_GROWTH_BYTES, _LEAST_GROWTH_SHARE * sizes[lows[0]]):
+    least_bytes = _LEAST_GROWTH_BYTES if len(sizes) >= 2 * _PARTS else _LEAST_SHORT_GROWTH_BYTES
+    if growth < max(least_bytes, _LEAST_GROWTH_SHARE * sizes[lows[0]]):
         return None
     if rises.min() < _LEAST_SHARE_OF_A_PART * growth:
+        return None
+    rates = rises / np.maximum(np.diff(steps[lows]), 1)
+    if rates[1:].mean() < _LEAST_LATER_RATE * rates[0]:
         return None
     return float(growth / max(steps[lows[-1]] - steps[lows[0]], 1))
 

@@ -1,0 +1,178 @@
+"""Phases that cost more than they should on every rank, or more and more."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from perfkit.analysis.findings import advice, blame, limits, threads, wording
+from perfkit.analysis.findings.finding import Finding
+from perfkit.analysis.findings.limits import ALLOWED_SHARE, COMPUTE, UNEVEN_SHARE
+from perfkit.analysis.findings.replay import Replay, on_cpu
+from perfkit.analysis.words import counted, duration, name_ranks
+from perfkit.runs.record import RankRecord, Values
+
+# Code in these reads tensors back, and on the host clock that takes as long as the queued kernels.
+_MAY_WAIT_FOR_THE_DEVICE = ("h2d", "optimizer", "logging", "callbacks", "other")
+# What an unfused AdamW update takes at the most and typically, on a CPU core and on an accelerator.
+_CPU_UPDATE_US_A_PARAMETER = (0.025, 0.008)
+_DEVICE_UPDATE_US_A_PARAMETER = (0.0005, 0.0001)
+_UPDATE_FIXED_US = 4_000
+# An update of ordinary speed is a finding too, once it outweighs all the rest of the step.
+_DOMINANT_SHARE = 0.5
+# Ranks that pause on different steps lose more than any one spends. Beyond this, that is said.
+_OUT_OF_STEP_RATIO = 1.25
+# A graph is compiled again for its first change of shape, and for evaluation. More is a habit.
+_USUAL_RECOMPILES = 2
+# A phase grows if the last two fifths of the run are this much slower than the first, and no fifth
+# recovers by more than a tenth. Medians of fewer steps than this are noise.
+_GROWTH_RATIO = 1.3
+_GROWTH_PARTS = 5
+_RECOVERY_RATIO = 0.9
+_LEAST_STEPS_A_PART = 6
+# For normal noise: 1.48 from a median deviation to a standard one, times 1.25 for a median's error.
+_ERRORS_A_JITTER = 1.85
+
+
+def find(replay: Replay) -> list[Finding]:
+    phases = [phase for phase in replay.work_us if phase in ALLOWED_SHARE and phase != "compile"]
+    if replay.hides_device_work:
+        phases = [phase for phase in phases if phase not in _MAY_WAIT_FOR_THE_DEVICE]
+    found = [_overhead(replay, phase) for phase in phases]
+    return [f for f in (*found, _communication(replay), _recompiles(replay)) if f]
+
+
+def _everyone(replay: Replay) -> str:
+    return "each rank" if len(replay.taken) > 1 else "the run"
+
+
+def _overhead(replay: Replay, phase: str) -> Finding | None:
+    us = replay.work_us[phase]
+    removed_us = _needless_update_us(replay) if phase == "optimizer" else us
+    if removed_us is None:
+        return None
+    gains_us = replay.gains_us(removed_us)
+    if phase in limits.AT_THE_END:
+        tail_us = replay.account.tail_us[phase].min()
+        gains_us[-1] += tail_us
+        us = us.copy()
+        us[:, -1] += tail_us
+    if not replay.matters(gains_us, ALLOWED_SHARE[phase]):
+        return None
+    if not limits.recurs(replay, phase, removed_us):
+        return None
+    rows, spent_us = list(range(len(us))), replay.mean(us)
+    finding = replay.priced(
+        gains_us,
+        cause=phase,
+        ranks=[],
+        where=blame.where(replay, phase, rows, float(spent_us.sum())),
+        message=wording.spends(_everyone(replay), phase, us, replay.wall_us),
+        advice=advice.for_phase(replay, phase, rows),
+    )
+    if gains_us.sum() > _OUT_OF_STEP_RATIO * spent_us.sum():
+        finding.aside = (
+            "The ranks lose it on different steps and wait for each other, so together it costs "
+            f"{replay.share(gains_us):.0%} of the time."
+        )
+    return finding
+
+
+def _needless_update_us(replay: Replay) -> Values | None:
+    """An update cannot be removed, so it is priced down to what a model of this size needs."""
+    record, spent_us = replay.account.run.ranks[0], replay.mean(replay.work_us["optimizer"])
+    rates = _CPU_UPDATE_US_A_PARAMETER if on_cpu(record) else _DEVICE_UPDATE_US_A_PARAMETER
+    most_us, typical_us = (record.header["environment"].get("parameters", 0) * r for r in rates)
+    if spent_us.mean() < most_us + _UPDATE_FIXED_US and replay.share(spent_us) < _DOMINANT_SHARE:
+        return None
+    needless_us: Values = np.maximum(replay.work_us["optimizer"] - np.float32(typical_us), 0)
+    return needless_us
+
+
+def _communication(replay: Replay) -> Finding | None:
+    gains_us = replay.least(replay.comm_us)
+    # A collective waits for every rank's threads to get a core, which is no fault of the link.
+    queued = threads.queued_share(replay.account.run.ranks) or 0
+    if not replay.matters(gains_us, ALLOWED_SHARE["comm"] + queued):
+        return None
+    return replay.priced(
+        gains_us,
+        cause="comm",
+        ranks=[],
+        message=wording.spends(_everyone(replay), "comm", gains_us[None], replay.wall_us),
+        advice=advice.for_communication(replay),
+    )
+
+
+def growth(replay: Replay) -> list[Finding]:
+    if len(replay.steps) < _GROWTH_PARTS * _LEAST_STEPS_A_PART:
+        return []
+    return [f for phase in COMPUTE if phase in replay.work_us and (f := _growth(replay, phase))]
+
+
+def _growth(replay: Replay, phase: str) -> Finding | None:
+    us = replay.work_us[phase]
+    parts = np.array_split(replay.mean(us), _GROWTH_PARTS)
+    medians_us = np.array([np.median(part) for part in parts])
+    never_recovers = (medians_us >= _RECOVERY_RATIO * np.maximum.accumulate(medians_us)).all()
+    if not (never_recovers and medians_us[-2] > _GROWTH_RATIO * medians_us[0]):
+        return None
+    if medians_us[-1] - medians_us[0] < limits.STANDARD_ERRORS * _standard_error_us(parts):
+        return None
+    start_us = np.median(us[:, : len(parts[0]) // 2], axis=1, keepdims=True)
+    grown_us = (us - start_us) * replay.taken
+    gains_us = replay.gains_us(grown_us)
+    if not replay.matters(gains_us, UNEVEN_SHARE):
+        return None
+    us -= grown_us
+    first, last = (duration(float(medians_us[index]) / 1e6) for index in (0, -1))
+    return replay.priced(
+        gains_us,
+        cause=phase,
+        ranks=[],
+        where=blame.where_it_grows(replay, phase),
+        message=f"{phase} grows over the run, from {first} to {last} a step",
+        advice=advice.FOR_GROWTH,
+    )
+
+
+def _standard_error_us(parts: list[Values]) -> float:
+    """Of the gap between two parts' medians. Adjacent steps give the noise, with no trend."""
+    jitter_us = float(np.median(np.abs(np.diff(np.concatenate(parts)))))
+    return _ERRORS_A_JITTER * jitter_us / math.sqrt(len(parts[0]))
+
+
+def _recompiles(replay: Replay) -> Finding | None:
+    """These count in the warm-up steps too, all but the very first."""
+    account = replay.account
+    counts = [_habitual_recompiles(record, int(account.steps[0])) for record in account.run.ranks]
+    rows = [row for row, count in enumerate(counts) if count]
+    if not rows:
+        return None
+    later_us = account.phase_us["compile"][rows, 1:] * ~account.traced[1:]
+    lost_s = float(later_us.max(0).sum(dtype=np.float64)) / 1e6
+    if lost_s < ALLOWED_SHARE["compile"] * account.wall_s:
+        return None
+    ranks = [] if len(rows) == len(counts) else [account.ranks[row] for row in rows]
+    return Finding(
+        cause="compile",
+        ranks=ranks,
+        where=blame.where(replay, "compile", rows, float(later_us.mean(0).sum())),
+        lost_s=lost_s,
+        speedup=replay.speedup(lost_s),
+        message=(
+            f"after the first step, torch.compile compiled again {counted(max(counts), 'time')}"
+            f"{f' on {name_ranks(ranks)}' if ranks else ''}, which took {duration(lost_s)}"
+        ),
+        advice=advice.FOR_RECOMPILES,
+    )
+
+
+def _habitual_recompiles(record: RankRecord, first_step: int) -> int:
+    lines = [line for line in record.of_kind("compile") if line.get("trigger") == "dynamo"]
+    # An id is "frame/attempt". Older releases of torch give none, so a step's compiles count once.
+    attempts = {(str(line.get("id")).partition("/")[0], line["step"]) for line in lines}
+    most = max(Counter(frame for frame, _ in attempts).values(), default=0)
+    return sum(line["step"] > first_step for line in lines) if most - 1 > _USUAL_RECOMPILES else 0
