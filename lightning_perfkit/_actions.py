@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+from torch.compiler import is_dynamo_compiling
 
 from perfkit.recording import dynamo
-from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.patches import Function
 from perfkit.session import Session
 
@@ -23,7 +24,15 @@ _MODULE_ACTIONS = {
 }
 # A module's own hooks of these kinds are a part of the phase around them.
 _NOT_CALLBACKS = re.compile(r"on_validation|on_after_batch_transfer|on_save_checkpoint")
-_NOTHING = nullcontext()
+
+
+class _Nothing:
+    """Most actions are no phase. `format` is a function in C that takes anything and is falsy."""
+
+    __enter__ = __exit__ = "".format
+
+
+_NOTHING = cast(AbstractContextManager[None], _Nothing())
 
 
 class _Span:
@@ -43,7 +52,7 @@ class Actions:
     def __init__(
         self, session: Session, trainer: Any, ours: Collection[Any], on_fetch: Callable[[], Any]
     ) -> None:
-        self._recorder = session.recorder
+        self._ledger = session.recorder.ledger
         self._trainer = trainer
         self._ours = ours
         self._on_fetch = on_fetch
@@ -67,7 +76,7 @@ class Actions:
     def _starting(self, start: Function) -> Function:
         def started(*args: Any, **kwargs: Any) -> None:
             start(*args, **kwargs)
-            if not is_tracing():
+            if not is_dynamo_compiling():
                 self._span(kwargs.get("action_name") or args[-1]).__enter__()
 
         dynamo.never_compile(started, nor_callees=True)
@@ -75,7 +84,7 @@ class Actions:
 
     def _stopping(self, stop: Function) -> Function:
         def stopped(*args: Any, **kwargs: Any) -> None:
-            if not is_tracing():
+            if not is_dynamo_compiling():
                 self._span(kwargs.get("action_name") or args[-1]).__exit__(None, None, None)
             stop(*args, **kwargs)
 
@@ -87,7 +96,7 @@ class Actions:
         spans = self._spans
 
         def profiled(profiler: Any, action_name: str) -> Any:
-            if is_tracing():
+            if is_dynamo_compiling():
                 return profile(profiler, action_name)
             return spans.get(action_name) or self._span(action_name)
 
@@ -99,15 +108,15 @@ class Actions:
         if slot is None:
             return None
         self.slots_seen.add(slot)
-        recorder = self._recorder
-        open_ = recorder.open
+        ledger = self._ledger
+        open_ = ledger.open
         if action.endswith("train_dataloader_next"):
 
             def open_(label: int) -> None:
                 self._on_fetch()
-                recorder.open(label)
+                ledger.open(label)
 
-        return _Span(recorder.slots.label(slot), open_, recorder.close)
+        return _Span(ledger.slots.label(slot), open_, ledger.close)
 
     def _slot_for(self, action: str) -> str | None:
         match = _ACTION.fullmatch(action)

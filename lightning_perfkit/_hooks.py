@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from lightning_perfkit._actions import Actions
 from lightning_perfkit._loggers import publishing_parts
 from perfkit import session as sessions
@@ -12,7 +14,6 @@ from perfkit.guard import Guard
 from perfkit.job import Job
 from perfkit.phases import COLLECTIVES, CONTROL
 from perfkit.recording import batches, dynamo
-from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.patches import Function
 from perfkit.recording.recorder import LEDGER, Recorder
 from perfkit.recording.tape import BACKWARD, DATA, VALIDATION
@@ -55,7 +56,7 @@ class Fit:
         self._trainer = trainer
         self._recorder = session.recorder
         self._global_step = trainer.global_step
-        self._in_batch = self._checked = False
+        self._in_batch = self._fetched = self._checked = False
         self._next_batch = session.guarded(LEDGER, self._on_next_batch)
         self.batch_started = session.guarded(LEDGER, self._on_batch_start)
         self.batch_ended = session.guarded(LEDGER, self._on_batch_end)
@@ -90,18 +91,20 @@ class Fit:
             wrap(trainer.fit_loop, "on_advance_end", self._noting_end_of_data)
 
     def _booking_backward(self, function: Function) -> Function:
-        recorder, after = self._recorder, self.session.after_backward
+        ledger, after = self._recorder.ledger, self.session.after_backward
         # In manual optimisation Lightning turns DDP's flag off, and starts the reducer itself.
         always_reduces = not self._trainer.lightning_module.automatic_optimization
 
         def backward(*args: Any, **kwargs: Any) -> Any:
-            recorder.open(BACKWARD)
+            if is_dynamo_compiling():
+                return function(*args, **kwargs)
+            ledger.open(BACKWARD)
             try:
                 return function(*args, **kwargs)
             finally:
-                if after and not is_tracing():
+                if after:
                     after(always_reduces)
-                recorder.close(BACKWARD)
+                ledger.close(BACKWARD)
 
         dynamo.never_compile(backward, nor_callees=False)
         return backward
@@ -137,20 +140,17 @@ class Fit:
 
     def _on_next_batch(self) -> None:
         if not self._in_batch:  # With `dataloader_iter`, `training_step` does its own fetching.
+            self._fetched = True
             self._note_update()
             self._recorder.next_batch()
 
     def _on_batch_start(self) -> None:
-        if self.coarse or self._fetches_itself():
-            self._in_batch = False
+        self._in_batch = False
+        if not self._fetched:
             self._on_next_batch()
-        self._in_batch = True
+        self._in_batch, self._fetched = True, False
         if self.coarse:
             self.coarse.switch_to("forward")
-
-    def _fetches_itself(self) -> bool:
-        """Whether a step is over although no fetch has come to end it."""
-        return bool(self._trainer.global_step != self._global_step)
 
     def _on_batch_end(self, batch: Any) -> None:
         self._in_batch = False

@@ -43,13 +43,17 @@ class Guard:
                 return None
             try:
                 return function(*args)
-            except Exception as error:
-                if self.strict or (self.setting_up and isinstance(error, PerfKitError)):
-                    raise
-                self.turn_off(part, f"{type(error).__name__}: {error}")
+            except Exception as error:  # noqa: BLE001
+                self.fail(part, error)
                 return None
 
         return guarded
+
+    def fail(self, part: str, error: Exception) -> None:
+        """For the few places on the hot path that cannot afford `wrap`'s extra call."""
+        if self.strict or (self.setting_up and isinstance(error, PerfKitError)):
+            raise error
+        self.turn_off(part, f"{type(error).__name__}: {error}")
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         return self.wrap(part, function)(*args)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from perfkit.recording import batches, dynamo
-from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.ledger import Position
 from perfkit.recording.patches import Function, wrap_call
 from perfkit.recording.recorder import LEDGER
@@ -71,7 +72,7 @@ class Loop:
     def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a loader's batches, booking each fetch."""
         this = _Pass(loader, self._backwards)
-        close = self._recorder.close
+        close = self._ledger.close
         iterator, exhausted = None, False
         try:
             while True:
@@ -96,11 +97,11 @@ class Loop:
         if id(model) in self._watched_models:
             return
         self._watched_models.add(id(model))
-        before, close = self._before_forward, self._recorder.close
+        before, close = self._before_forward, self._ledger.close
 
         def make_wrapper(call: Function) -> Function:
             def forward(*args: Any, **kwargs: Any) -> Any:
-                if is_tracing():
+                if is_dynamo_compiling():
                     return call(*args, **kwargs)
                 label = before(model) or FORWARD
                 try:
@@ -114,11 +115,11 @@ class Loop:
         wrap_call(self._session.patches, model, make_wrapper)
 
     def watch_backward(self, owner: Any, name: str) -> None:
-        session, before, close = self._session, self._before_backward, self._recorder.close
+        session, before, close = self._session, self._before_backward, self._ledger.close
 
         def make_wrapper(function: Function) -> Function:
             def backward(*args: Any, **kwargs: Any) -> Any:
-                if is_tracing():
+                if is_dynamo_compiling():
                     return function(*args, **kwargs)
                 before()
                 try:
@@ -144,12 +145,14 @@ class Loop:
             def step(*args: Any, **kwargs: Any) -> Any:
                 if not updates():
                     return function(*args, **kwargs)
-                if not is_tracing():
-                    before(key)
-                try:
+                if is_dynamo_compiling():
                     result = function(*args, **kwargs)
-                finally:
-                    recorder.close(OPTIMIZER)
+                else:
+                    before(key)
+                    try:
+                        result = function(*args, **kwargs)
+                    finally:
+                        recorder.ledger.close(OPTIMIZER)
                 recorder.step_is_done = True  # Compiled code replays this, so its steps count too.
                 return result
 
@@ -163,7 +166,7 @@ class Loop:
         """For a loop whose optimizer the framework was never given."""
 
         def before(optimizer: Any, *_: Any) -> None:
-            if not is_tracing():
+            if not is_dynamo_compiling():
                 self._optimizers.add(id(optimizer))
                 self._before_update(id(optimizer))
 
@@ -178,7 +181,7 @@ class Loop:
 
     def _is_ours(self) -> bool:
         """False on other threads, and where the user has already said that this is validation."""
-        return self._recorder.on_training_thread and not self._ledger.label & IN_VALIDATION
+        return get_ident() == self._ledger.thread and not self._ledger.label & IN_VALIDATION
 
     def _on_fetch(self, this: _Pass) -> bool:
         if not self._is_ours():
@@ -186,7 +189,8 @@ class Loop:
                 self._recorder.moved()
             return False
         self._has_fetched = True
-        self._settle()
+        if self._undecided or self._pass_without_backward:
+            self._settle()
         self._next_batch()
         self._ledger.open(DATA)
         if self._undecided_from is None:
@@ -202,7 +206,8 @@ class Loop:
     def _on_batch(self, this: _Pass, batch: Any) -> None:
         this.batches += 1
         self._arrived = self._ledger.position
-        self._undecided.append((this, batches.count_samples(batch), self._recorder.bytes_of(batch)))
+        size_bytes = batches.count_bytes(batch) if self._recorder.on_accelerator else 0
+        self._undecided.append((this, batches.count_samples(batch), size_bytes))
 
     def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
         if this.start is None or not self._is_ours():
@@ -213,7 +218,7 @@ class Loop:
             if not self._undecided:  # The fetch that found the end belongs to the training pass.
                 self._undecided_from = None
         elif this.batches and (exhausted or self._forward != _NO_FORWARD):
-            self._ledger.split()
+            self._ledger.cross(self._ledger.label)
             self._pass_without_backward = (this.start, self._ledger.position)
             if self._forward == _EVALUATING or not any(p is this for p, _, _ in self._undecided):
                 self._settle()
@@ -247,14 +252,14 @@ class Loop:
             ):
                 label = VALIDATION  # Evaluation on data that came from no loader of ours.
                 self._recorder.moved()
-            if torch.is_grad_enabled():
+            if self._recorder.step_is_done and torch.is_grad_enabled():
                 self._end_step_without_fetch()
         self._ledger.open(label)
         return label
 
     def _on_backward(self) -> None:
         ours = self._is_ours()
-        if ours:
+        if ours and self._recorder.step_is_done:
             self._end_step_without_fetch()
         self._ledger.open(BACKWARD)
         if ours:
@@ -271,15 +276,19 @@ class Loop:
             if optimizer in self._updated and (not self._has_fetched or len(self._optimizers) == 1):
                 self._next_batch()
             self._updated.add(optimizer)
-            self._credit_training()
+            if self._undecided:  # The loop called `backward` on the loss itself.
+                self._credit_training()
         self._ledger.open(OPTIMIZER)
 
     def _credit_training(self) -> None:
         self._backwards += 1
+        tape = self._ledger.tape
         for this, samples, size_bytes in self._undecided:
-            self._recorder.add_batches(1, samples, size_bytes)
+            tape.batches += 1
+            tape.samples += samples
+            tape.batch_bytes += size_bytes
             if not this.has_trained:
-                this.has_trained = self._ledger.tape.starts_epoch = True
+                this.has_trained = tape.starts_epoch = True
                 if this.loader not in self._described:
                     self._described.add(this.loader)
                     self._session.write("loader", **batches.describe_loader(this.loader))
@@ -287,9 +296,8 @@ class Loop:
 
     def _end_step_without_fetch(self) -> None:
         """Several optimizers share a batch's step, so with a loader only a fetch ends it."""
-        if self._recorder.step_is_done and (
-            len(self._optimizers) == 1
-            or (not self._has_fetched and self._updated == self._optimizers)
+        if len(self._optimizers) == 1 or (
+            not self._has_fetched and self._updated == self._optimizers
         ):
             self._next_batch()
 

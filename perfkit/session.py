@@ -173,7 +173,7 @@ class Session:
         self._each("prepare")
         hook_up(self)
         self.recorder.step_listeners += [
-            self.guarded(part.name, part.between_steps)
+            (part.name, part.between_steps)
             for part in self._parts
             if _overrides(part, "between_steps")
         ]

@@ -28,7 +28,13 @@ _RANKS_NAMED = 3
 
 
 def phases_in(window: Window) -> set[str]:
-    return {phase for phase, ms in window.phase_ms.items() if ms.any()}
+    return {phase for phase, ms in _mean_phase_ms(window).items() if ms}
+
+
+def _mean_phase_ms(window: Window) -> dict[str, float]:
+    """In one call of numpy's, each of which costs more than the sum that it makes here."""
+    table = np.array(list(window.phase_ms.values()))
+    return dict(zip(window.phase_ms, (table.sum(1) / table.shape[1]).tolist(), strict=True))
 
 
 def window_row(window: Window, topics: Collection[str], phases: Collection[str] = ()) -> Row:
@@ -41,17 +47,16 @@ def window_row(window: Window, topics: Collection[str], phases: Collection[str] 
     figures: list[tuple[str, Any]] = []
     series: _Series = {}
     if "steps" in topics:
-        shown = phases_in(window).union(phases)
-        phase_ms = {f"phase_ms/{p}": ms for p, ms in window.phase_ms.items() if p in shown}
-        figures += [(key, ms.mean()) for key, ms in phase_ms.items()]
+        shown = {phase: ms for phase, ms in _mean_phase_ms(window).items() if ms or phase in phases}
+        figures += [(f"phase_ms/{phase}", ms) for phase, ms in shown.items()]
         figures += _whole_job(window)
         if world_size > 1:
             series |= _telling_series(window)
             figures.append(("ranks/slowest", window.ranks[series["work_ms"].argmax()]))
             if world_size <= _MOST_RANKS_WITH_PHASES:
-                series |= phase_ms
-    if "dataloader" in topics and not np.isnan(window.fetch_mean_ms).all():
-        figures += _dataloader(window)
+                series |= {f"phase_ms/{phase}": window.phase_ms[phase] for phase in shown}
+    if "dataloader" in topics and (fetches := list(_dataloader(window))):
+        figures += fetches
         series |= {"fetch_mean_ms": window.fetch_mean_ms, "fetch_max_ms": window.fetch_max_ms}
     if not figures:
         return {}
@@ -72,13 +77,13 @@ def _plain(value: Any) -> float:
 
 
 def _whole_job(window: Window) -> _Figures:
-    yield "step_ms", window.step_ms.mean()
+    yield "step_ms", window.step_ms.sum() / len(window.ranks)
     yield "on_device_clock", int(window.clock == "device")
     yield "throughput/samples_per_s", window.samples_per_s
     yield "throughput/tokens_per_s", window.tokens_per_s
     yield "throughput/mfu", window.mfu
     for name, sizes in window.memory_bytes.items():
-        yield f"memory_bytes/{name}", np.nanmax(sizes)
+        yield f"memory_bytes/{name}", np.fmax.reduce(sizes)
 
 
 def _telling_series(window: Window) -> _Series:
@@ -93,11 +98,12 @@ def _telling_series(window: Window) -> _Series:
 
 
 def _dataloader(window: Window) -> _Figures:
-    slowest = np.nanargmax(window.fetch_mean_ms)
-    yield "dataloader/fetch_mean_ms", np.nanmean(window.fetch_mean_ms)
-    yield "dataloader/fetch_max_ms", np.nanmax(window.fetch_max_ms)
-    yield "dataloader/slowest_rank", window.ranks[slowest]
-    yield "dataloader/slowest_mean_ms", window.fetch_mean_ms[slowest]
+    means_ms = window.fetch_mean_ms.tolist()
+    if known_ms := [ms for ms in means_ms if not math.isnan(ms)]:
+        yield "dataloader/fetch_mean_ms", sum(known_ms) / len(known_ms)
+        yield "dataloader/fetch_max_ms", np.fmax.reduce(window.fetch_max_ms)
+        yield "dataloader/slowest_rank", window.ranks[means_ms.index(max(known_ms))]
+        yield "dataloader/slowest_mean_ms", max(known_ms)
 
 
 def _missing(window: Window) -> _Figures:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _FIELDS = (
     *("fetch_mean_us", "fetch_max_us", *_COUNTERS, *_MEMORY, *PHASES),
 )
 _AT = {name: position for position, name in enumerate(_FIELDS)}
+_UNKNOWN: dict[str, Any] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
 # After this long without the device's figures, a window goes out on the host clock.
 _DEVICE_PATIENCE_S = 20.0
 
@@ -114,44 +116,61 @@ class WindowPacker:
         self, index: int, pending: _Pending, on_device: bool, memory_bytes: dict[str, int]
     ) -> Packet:
         n, start = self._every_n, index * self._every_n
-        host = _spread(pending.blocks["host"], start, n)
-        timed = _spread(pending.blocks["device"], start, n) if on_device else host
-        kept = host["taken"] * (1 - host["left_out"])
+        host = _Spread(pending.blocks["host"], start, n)
+        timed = _Spread(pending.blocks["device"], start, n) if on_device else host
+        kept = host["taken"] - host["left_out"] if "left_out" in host.rows else host["taken"]
         if not kept.any():
             kept = host["taken"]
+        host_sums = host.sums(kept)
+        sums = timed.sums(kept) if on_device else host_sums
 
-        fields: dict[str, Any] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
-        for name, column in timed.items():
-            if phase_of(name) in PHASES:
-                fields[phase_of(name)] += column @ kept
-        fields.update(memory_bytes)
+        fields = _UNKNOWN | memory_bytes
+        for name, total in sums.items():
+            if (phase := phase_of(name)) in PHASES:
+                fields[phase] += total
         fields.update(
             index=index,
             steps_reached=pending.end("host") - start,
-            steps=kept.sum(),
+            steps=host_sums["taken"],
             on_device=on_device,
-            step_us=sum(fields[phase] for phase in PHASES) - timed["validating_us"] @ kept,
-            samples=host["samples"] @ kept or np.nan,
+            step_us=sum(fields[phase] for phase in PHASES) - sums["validating_us"],
+            samples=host_sums["samples"] or np.nan,
         )
-        if (batches := host["batches"] @ kept) and "data" in host:
-            longest_us = np.where(host["batches"] > 1, host["longest_fetch_us"], host["data"])
-            fields["fetch_mean_us"] = host["data"] @ kept / batches
-            fields["fetch_max_us"] = (longest_us * kept).max()
+        if host_sums["batches"] and "data" in host_sums:
+            longest_us = host["data"]
+            if "longest_fetch_us" in host.rows:
+                longest_us = np.where(host["batches"] > 1, host["longest_fetch_us"], longest_us)
+            fields["fetch_mean_us"] = host_sums["data"] / host_sums["batches"]
+            fields["fetch_max_us"] = max((longest_us * kept).tolist())
         for name in {name for name, _, _ in pending.counts}:
             fields[name] = sum(v * kept[s - start] for k, s, v in pending.counts if k == name)
-        sync_us = np.where(kept, [timed[point] for point in SYNC_POINTS], np.nan)
-        return np.append([fields[name] for name in _FIELDS], sync_us).astype(np.float32)
+        packet = np.zeros(packet_size(n), np.float32)
+        packet[: len(_FIELDS)] = [fields[name] for name in _FIELDS]
+        for point, sync_us in zip(SYNC_POINTS, packet[len(_FIELDS) :].reshape(-1, n), strict=True):
+            if point in sums:
+                sync_us[:] = np.where(kept, timed[point], np.nan)
+        return packet
 
 
-def _spread(blocks: list[Block], start: int, n: int) -> dict[str, NDArray[np.float64]]:
-    """The blocks' slots and facts, each over the whole window."""
-    columns: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(n))
-    for block in blocks:
-        span = slice(block.first_step - start, block.first_step - start + block.n)
-        columns["taken"][span] = 1
-        for name, column in (*block.us.items(), *block.facts.items()):
-            columns[name][span] = column
-    return columns
+class _Spread:
+    """The blocks' slots and facts, each as a row over the whole window."""
+
+    def __init__(self, blocks: list[Block], start: int, n: int) -> None:
+        names = ["taken", *(name for block in blocks for name in (*block.us, *block.facts))]
+        self.rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
+        self._table = np.zeros((len(self.rows), n))
+        for block in blocks:
+            span = slice(block.first_step - start, block.first_step - start + block.n)
+            rows = [self.rows[name] for name in (*block.us, *block.facts)]
+            self._table[0, span] = 1
+            self._table[rows, span] = [*block.us.values(), *block.facts.values()]
+
+    def __getitem__(self, name: str) -> NDArray[np.float64]:
+        row: NDArray[np.float64] = self._table[self.rows[name]]
+        return row
+
+    def sums(self, kept: NDArray[np.float64]) -> dict[str, float]:
+        return dict(zip(self.rows, (self._table * kept).sum(1).tolist(), strict=True))
 
 
 def merge(
@@ -162,31 +181,35 @@ def merge(
     peak_tflops: float | None,
 ) -> Window:
     ranks = sorted(packets)
-    table = np.stack([packets[rank] for rank in ranks])
-    sync_us = table[:, len(_FIELDS) :]
-    column = dict(zip(_FIELDS, table.T, strict=False))
-    wait_us = waiting(sync_us).sum(1)
-    phase_us = {phase: column[phase] for phase in PHASES}
-    phase_us.update(comm=np.maximum(column["comm"] - wait_us, 0), wait=column["wait"] + wait_us)
-    per_step = 1e3 * column["steps"]
+    table = np.frombuffer(b"".join([packets[rank].data for rank in ranks]), np.float32)
+    table = table.reshape(len(ranks), -1)
+    figures, sync_us = table[:, : len(_FIELDS)].T.copy(), table[:, len(_FIELDS) :]
+    column = dict(zip(_FIELDS, figures, strict=True))
+    if len(ranks) > 1:
+        wait_us = np.minimum(waiting(sync_us).sum(1), column["comm"])
+        column["comm"] -= wait_us
+        column["wait"] += wait_us
+    a_step_ms = dict(zip(_FIELDS, figures / (column["steps"] * 1000), strict=True))
+    highest = dict(zip(_FIELDS, np.fmax.reduce(figures, 1).tolist(), strict=True))
 
     def rate(name: str, divisor: float | None) -> float | None:
-        if len(ranks) < world_size or not divisor or not column["step_us"].all():
+        if len(ranks) < world_size or not divisor or math.isnan(highest[name]):
             return None
-        total = float((column[name] / column["step_us"]).sum(dtype=np.float64)) * 1e6
-        return None if np.isnan(total) else total / divisor
+        total = float((column[name] / np.maximum(column["step_us"], 1)).sum()) * 1e6
+        return None if math.isnan(total) else total / divisor
 
     every_n = sync_us.shape[1] // len(SYNC_POINTS)
+    whole = len(ranks) == world_size
     return Window(
-        step=index_of(table[0]) * every_n + int(column["steps_reached"].max()),
-        clock="device" if column["on_device"].all() else "host",
+        step=int(highest["index"]) * every_n + int(highest["steps_reached"]),
+        clock="device" if highest["on_device"] and column["on_device"].all() else "host",
         ranks=ranks,
-        missing_ranks=[rank for rank in range(world_size) if rank not in packets],
-        phase_ms={phase: us / per_step for phase, us in phase_us.items()},
-        step_ms=column["step_us"] / per_step,
+        missing_ranks=[] if whole else [rank for rank in range(world_size) if rank not in packets],
+        phase_ms={phase: a_step_ms[phase] for phase in PHASES},
+        step_ms=a_step_ms["step_us"],
         fetch_mean_ms=column["fetch_mean_us"] / np.float32(1e3),
         fetch_max_ms=column["fetch_max_us"] / np.float32(1e3),
-        memory_bytes={name: column[name] for name in _MEMORY if not np.isnan(column[name]).all()},
+        memory_bytes={name: column[name] for name in _MEMORY if not math.isnan(highest[name])},
         samples_per_s=rate("samples", ranks_per_replica),
         tokens_per_s=rate("tokens", ranks_per_replica),
         mfu=rate("flops", peak_tflops and peak_tflops * 1e12 * world_size),

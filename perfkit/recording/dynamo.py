@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 
 def is_tracing() -> bool:
@@ -29,12 +29,15 @@ def never_compile(*functions: Callable[..., Any], nor_callees: bool) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-def watch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> None:
-    """Register the two callbacks if Dynamo is loaded. Cheap to repeat, as a reset drops them."""
+def watch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> list[Any]:
+    """Register the two if Dynamo is loaded. Gives a list that is empty while they are not."""
     handler = _callback_handler()
-    if handler is not None and on_start not in handler.start_callbacks:
+    if handler is None:
+        return []
+    if on_start not in handler.start_callbacks:
         handler.register_start_callback(on_start)
         handler.register_end_callback(on_end)
+    return cast(list[Any], handler.start_callbacks)
 
 
 def unwatch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -> None:

@@ -32,6 +32,7 @@ class Journal:
         self._lines: deque[tuple[str, dict[str, Any]]] = deque()
         self._unplaced = bytearray()
         self._placed = False
+        self._path: str | None = None
         self._waiting_since_s: float | None = None
         self._warned_of_delay = self._ended = False
         #: Gets every byte too, where rank 0 cannot see this rank's disk.
@@ -63,7 +64,8 @@ class Journal:
 
     def _place(self) -> None:
         self._placed = True
-        self._guard.run(_FILE, self._placement.settle)
+        if folder := self._guard.run(_FILE, self._placement.settle):
+            self._path = str(folder.record(self._rank))
         self._put(bytes(self._unplaced))
         self._unplaced.clear()
         self._placement.announce()
@@ -82,15 +84,14 @@ class Journal:
             return
         if self.relay and not self._placement.shares_disk:
             self.relay(data)
-        folder = self._placement.folder()
-        if folder is None:
+        if self._path is None:
             return
         start_s = time.monotonic()
-        self._guard.run(_FILE, writer.append, folder.record(self._rank), data)
+        self._guard.run(_FILE, writer.append, self._path, data)
         took_s = time.monotonic() - start_s
         if took_s > _SLOW_WRITE_S and not self._warned_of_delay and not self._guard.off:
             self._warned_of_delay = True
-            warn(f"a write to {folder.path} took {took_s:.0f} s; training did not wait for it")
+            warn(f"a write to {self._path} took {took_s:.0f} s; training did not wait for it")
 
     @property
     def is_whole(self) -> bool:

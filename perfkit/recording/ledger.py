@@ -32,8 +32,14 @@ class Ledger:
     Calls from any thread but the one that started it are ignored, except for `mark`.
     """
 
-    def __init__(self, slots: Slots, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+    def __init__(
+        self,
+        slots: Slots,
+        fail: Callable[[Exception], None],
+        clock_ns: Callable[[], int] = time.perf_counter_ns,
+    ) -> None:
         self.slots = slots
+        self._fail = fail
         self.clock_ns = clock_ns
         self.thread: int | None = None
         #: Records a device event at a boundary. Given an event, it records that one again.
@@ -42,18 +48,15 @@ class Ledger:
         #: Appended to from any thread, and carved out of the segments later.
         self.pauses: deque[Pause] = deque(maxlen=_MOST_PAUSES)
         self.tape = Tape(0, OTHER, 0)
-        #: What was opened, and the label that it got. In one list, so that a KeyboardInterrupt
-        #: between two updates cannot set them apart.
+        #: The label of the segment under way.
+        self.label = OTHER
+        #: What was opened, and the label to go back to. The first entry is never closed.
         self._stack = [(-1, OTHER)]
         self._mark: tuple[int, Any] | None = None
 
     def start(self, step: int) -> None:
         self.tape = Tape(step, OTHER, self.clock_ns())
         self.thread = get_ident()
-
-    @property
-    def label(self) -> int:
-        return self._stack[-1][1]
 
     @property
     def position(self) -> Position:
@@ -63,41 +66,44 @@ class Ledger:
     def open(self, label: int) -> None:
         if get_ident() != self.thread:
             return
-        outer, inner = self._stack[-1][1], label
+        outer = self.label
+        self._stack.append((label, outer))
         if outer & IN_VALIDATION:
-            inner = outer if label <= FORWARD else label | IN_VALIDATION
-        self._stack.append((label, inner))
-        if inner != outer:
-            self._cross(inner)
+            label = outer if label <= FORWARD else label | IN_VALIDATION
+        if label != outer:
+            self.cross(label)
 
     def close(self, label: int) -> None:
         """End the innermost phase with this label, and any left open inside it."""
         if get_ident() != self.thread:
             return
         stack = self._stack
-        opened, inner = stack[-1]
+        opened, outer = stack[-1]
         if opened == label:
             del stack[-1]
         elif depths := [depth for depth, entry in enumerate(stack) if entry[0] == label]:
+            outer = stack[depths[-1]][1]
             del stack[depths[-1] :]
-        outer = stack[-1][1]
-        if outer != inner:
-            self._cross(outer)
+        else:
+            return
+        if outer != self.label:
+            self.cross(outer)
 
-    def _cross(self, label: int) -> None:
-        tape = self.tape
-        tape.times_ns.append(self.clock_ns())
-        tape.labels.append(label)
-        if self.stamp:
-            tape.events.append(self.stamp())
-        if self.phase_listeners:
-            phase = self.slots.phase(label)
-            for listener in self.phase_listeners:
-                listener(phase)
-
-    def split(self) -> None:
-        """Cross a boundary with no change of phase, so that what came before can be rebooked."""
-        self._cross(self.label)
+    def cross(self, label: int) -> None:
+        """Begin a new segment. With the current label, what came before can be rebooked alone."""
+        try:
+            tape = self.tape
+            tape.times_ns.append(self.clock_ns())
+            tape.labels.append(label)
+            self.label = label
+            if self.stamp:
+                tape.events.append(self.stamp())
+            if self.phase_listeners:
+                phase = self.slots.phase(label)
+                for listener in self.phase_listeners:
+                    listener(phase)
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
 
     def mark(self) -> None:
         """From any thread: note this moment, in place of any earlier mark."""

@@ -22,6 +22,7 @@ class Pauses(Part):
         self._clock_ns = ledger.clock_ns
         self._pauses = ledger.pauses
         self._gc_start_ns = 0
+        self._registered: list[Any] = []
         self._compile_start_ns: int | None = None
 
     @property
@@ -34,7 +35,8 @@ class Pauses(Part):
         self.between_steps(step)
 
     def between_steps(self, step: int) -> None:
-        dynamo.watch_compiles(self._on_compile_start, self._on_compile_end)
+        if not self._registered:  # Dynamo may be loaded late, and a reset drops its callbacks.
+            self._registered = dynamo.watch_compiles(self._on_compile_start, self._on_compile_end)
 
     def release(self) -> None:
         if self._on_gc in gc.callbacks:

@@ -9,11 +9,12 @@ from functools import partial
 from threading import get_ident
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from perfkit.devices import Device
 from perfkit.guard import Guard
 from perfkit.recording import batches, dynamo
 from perfkit.recording.device_clock import DeviceClock
-from perfkit.recording.dynamo import is_tracing
 from perfkit.recording.ledger import Ledger
 from perfkit.recording.meter import Meter
 from perfkit.recording.patches import Function
@@ -40,29 +41,28 @@ class Recorder:
         self, device: Device, guard: Guard, clock_ns: Callable[[], int] = time.perf_counter_ns
     ) -> None:
         self.slots = Slots()
-        self.ledger = Ledger(self.slots, clock_ns)
+        self.ledger = Ledger(self.slots, partial(guard.fail, LEDGER), clock_ns)
         self.meter = Meter(device, clock_ns)
         self.progress = Progress()
         self.timer_listeners: list[Callable[[str], AbstractContextManager[Any]]] = []
-        #: Each is called with the number of the step that begins.
-        self.step_listeners: list[Callable[[int], Any]] = []
+        #: Each is a part's name, and what to call with the number of the step that begins.
+        self.step_listeners: list[tuple[str, Callable[[int], Any]]] = []
         self._device = device
         self._guard = guard
+        self.on_accelerator = device.kind != "cpu"
         self._profiling = self.slots.label("profiling")
         self._device_clock: DeviceClock | None = None
         self._read_ns = self._memory_ns = 0
         #: Set by the adapter once the step's update is done; the next batch then ends the step.
         self.step_is_done = False
 
-        self._open = guard.wrap(LEDGER, self.ledger.open)
-        self._close = guard.wrap(LEDGER, self.ledger.close)
         self.next_batch = guard.wrap(LEDGER, self._next_batch)
         self.saw_batch = guard.wrap("batch sizes", self._saw_batch)
         self.count = guard.wrap(METER, self._count)
         self.begin_timer = guard.wrap(METER, self._begin_timer)
         self._end_timer = guard.wrap(METER, self._end_timer_now)
         self._read_meter = guard.wrap(METER, self.meter.read)
-        dynamo.never_compile(self._open, is_tracing, nor_callees=True)
+        dynamo.never_compile(self.count, Ledger.open, Ledger.close, nor_callees=True)
 
     def start(
         self, step: int, deliver: Callable[[Tape, str], bool], sample_memory: Callable[[], Any]
@@ -90,20 +90,20 @@ class Recorder:
         return get_ident() == self.ledger.thread
 
     def open(self, label: int) -> None:
-        if not is_tracing():
-            self._open(label)
+        if not is_dynamo_compiling():
+            self.ledger.open(label)
 
     def close(self, label: int) -> None:
-        if not is_tracing():
-            self._close(label)
+        if not is_dynamo_compiling():
+            self.ledger.close(label)
 
     def booking(self, slot: str) -> Callable[[Function], Function]:
         """For `Patches.wrap`: books each call of the wrapped function to `slot`."""
-        label, open_, close = self.slots.label(slot), self._open, self._close
+        label, open_, close = self.slots.label(slot), self.ledger.open, self.ledger.close
 
         def make_wrapper(function: Function) -> Function:
             def booked(*args: Any, **kwargs: Any) -> Any:
-                if is_tracing():
+                if is_dynamo_compiling():
                     return function(*args, **kwargs)
                 open_(label)
                 try:
@@ -122,16 +122,11 @@ class Recorder:
         return partial(self.close, label)
 
     def _saw_batch(self, batch: Any) -> None:
-        self.add_batches(1, batches.count_samples(batch), self.bytes_of(batch))
-
-    def bytes_of(self, batch: Any) -> int:
-        return batches.count_bytes(batch) if self._device.kind != "cpu" else 0
-
-    def add_batches(self, count: int, samples: int, size_bytes: int) -> None:
         tape = self.ledger.tape
-        tape.batches += count
-        tape.samples += samples
-        tape.batch_bytes += size_bytes
+        tape.batches += 1
+        tape.samples += batches.count_samples(batch)
+        if self.on_accelerator:
+            tape.batch_bytes += batches.count_bytes(batch)
 
     def _next_batch(self) -> None:
         """A batch is about to be fetched, which ends the step if its update is done."""
@@ -143,8 +138,13 @@ class Recorder:
             tape = ledger.cut(ends_step=True)
             self.progress.step_ended_ns = tape.times_ns[-1]
             self._hand_over(tape)
-            for listener in self.step_listeners:
-                listener(tape.step + 1)
+            step, off = tape.step + 1, self._guard.off
+            for part, listener in self.step_listeners:
+                if part not in off:
+                    try:
+                        listener(step)
+                    except Exception as error:  # noqa: BLE001
+                        self._guard.fail(part, error)
         else:
             self.moved()
 
@@ -156,7 +156,7 @@ class Recorder:
 
     def _hand_over(self, tape: Tape) -> None:
         window_ended = self._deliver(tape, "host")
-        if self._device.kind == "cpu":
+        if not self.on_accelerator:
             return
         if self._device_clock:
             self._guard.run(DEVICE_CLOCK, self._device_clock.add, tape)
@@ -170,9 +170,9 @@ class Recorder:
             self._read_events()
         elif now_ns > self._read_ns + _BATCH_OF_EVENTS_NS or self._unread() > _BATCH_OF_EVENTS:
             self._read_ns = now_ns
-            self._open(self._profiling)
+            self.ledger.open(self._profiling)
             self._read_events()
-            self._close(self._profiling)
+            self.ledger.close(self._profiling)
 
     def _unread(self) -> int:
         in_ledger = self._device_clock.unread_events if self._device_clock else 0

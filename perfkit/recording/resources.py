@@ -13,6 +13,8 @@ import psutil
 from perfkit.recording.part import Host
 
 _LOAD_EVERY_S = 10.0
+# Windows shorter than this share a sample.
+_LEAST_APART_S = 0.05
 
 
 def usable_cores() -> list[int]:
@@ -32,6 +34,7 @@ class Resources:
         self._device_bytes: dict[str, int] = {}
         self._samples: list[tuple[int, dict[str, int]]] = []
         self._sampled_step: int | None = None
+        self._sampled_s = 0.0
         self._load: tuple[float, dict[str, float]] | None = None
         self.latest_bytes: dict[str, int] = {}
 
@@ -41,11 +44,12 @@ class Resources:
 
     def sample(self, last: bool = False) -> None:
         step = self._host.step
-        if last or step != self._sampled_step:
-            self._sampled_step = step
+        now_s = time.monotonic()
+        if last or (step != self._sampled_step and now_s > self._sampled_s + _LEAST_APART_S):
+            self._sampled_step, self._sampled_s = step, now_s
             self.latest_bytes = {"host": self._process.memory_info().rss, **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
-        if last or self._load is None or time.monotonic() > self._load[0] + _LOAD_EVERY_S:
+        if last or self._load is None or now_s > self._load[0] + _LOAD_EVERY_S:
             self._sample_load()
 
     def take_memory(self) -> dict[str, Any] | None:

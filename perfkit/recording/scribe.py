@@ -25,6 +25,8 @@ _FLUSH_EVERY_S = 4.0
 # About 30 MB of tapes. Beyond that, a disk that blocks costs steps, which are counted.
 _MOST_TAPES = 30_000
 _RECENT_STEPS = 512
+# Very short windows are published a few together, which costs far less than one by one.
+_SEND_EVERY_S = 0.2
 
 _READINGS = "writing timers and counters"
 _RESOURCES = "memory and load"
@@ -64,6 +66,7 @@ class Scribe(Part):
         self._blocks_are_due = False
         self._timers: dict[str, dict[str, Durations]] = {}
         self._flushed_s = time.monotonic()
+        self._sent_s = 0.0
         self._has_steps = False
         self.left_out: set[int] = set()
         self.recent_steps: tuple[tuple[int, float], ...] = ()
@@ -91,7 +94,9 @@ class Scribe(Part):
             self._flushed_s = now_s
             self._write_all()
         self._journal.flush(urgent=self._has_steps)
-        self._send_windows(self._resources.latest_bytes, False)
+        if now_s > self._sent_s + _SEND_EVERY_S:
+            self._sent_s = now_s
+            self._send_windows(self._resources.latest_bytes, False)
 
     def close(self) -> None:
         self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
@@ -156,12 +161,17 @@ class Scribe(Part):
         self._journal.write("steps", **block.as_record())
         self._add_block(block)
         if block.clock == "host":
-            step_s = (sum(block.us.values(), -block.facts["validating_us"]) / 1e6).tolist()
-            recent = (row for row in zip(steps, step_s, strict=True) if row[0] not in self.left_out)
-            self.recent_steps = (*self.recent_steps, *recent)[-_RECENT_STEPS:]
+            total_us = np.add.reduce(list(block.us.values()))
+            step_s = ((total_us - block.facts["validating_us"]) / 1e6).tolist()
+            recent = tuple(zip(steps, step_s, strict=True))
+            if self.left_out:
+                recent = tuple(row for row in recent if row[0] not in self.left_out)
+            self.recent_steps = (self.recent_steps + recent)[-_RECENT_STEPS:]
 
     def _write_counts(self) -> None:
         counts = self._meter.counts
+        if not counts:
+            return
         by_step: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(int))
         in_validation: dict[str, float] = defaultdict(int)
         for _ in range(len(counts)):

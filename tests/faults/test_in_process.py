@@ -122,7 +122,9 @@ def test_steps_that_a_slow_disk_costs_are_counted(survive, monkeypatch):
 
     def block(record):
         blocking.set()
-        perfkit.instruments.active.step_listeners.append(lambda step: step % 2 or blocked.wait(60))
+        perfkit.instruments.active.step_listeners.append(
+            ("test", lambda step: step % 2 or blocked.wait(60))
+        )
 
     from perfkit.recording import journal
 
@@ -140,7 +142,6 @@ def test_steps_that_a_slow_disk_costs_are_counted(survive, monkeypatch):
 
 PARTS = [
     "loop:Loop._on_forward lightning_perfkit._hooks:Fit._note_update",
-    "recording.ledger:Ledger._cross",
     "recording.ledger:Ledger.cut",
     "recording.ledger:Ledger.stop",
     "recording.batches:count_samples",

@@ -15,7 +15,7 @@ from tests.recording.clock import Clock
 class Rig:
     def __init__(self):
         self.clock, self.slots, self.tapes = Clock(), Slots(), []
-        self.ledger = Ledger(self.slots, self.clock)
+        self.ledger = Ledger(self.slots, pytest.fail, self.clock)
         self.ledger.start(0)
 
     def play(self, *script):

@@ -13,7 +13,7 @@ LIMIT_S = 300
 @pytest.fixture
 def rig():
     clock, lines = Clock(), []
-    ledger = Ledger(Slots(), clock)
+    ledger = Ledger(Slots(), pytest.fail, clock)
     ledger.start(0)
     progress = Progress(step_ended_ns=clock())
     host = SimpleNamespace(
