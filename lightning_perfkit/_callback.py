@@ -105,7 +105,7 @@ class RecordingCallback(Callback):
             self._fit.session.stop()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        # By now the progress bar has gone, and the loggers are still open.
+        # The loggers are still open here, as they would not be after `teardown`.
         self._finish(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -114,7 +114,7 @@ class RecordingCallback(Callback):
     def _finish(self, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
         if fit:
-            fit.session.finish(error)
+            fit.finish(error)
 
 
 class PerfKitCallback(RecordingCallback):

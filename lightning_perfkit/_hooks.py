@@ -171,6 +171,13 @@ class Fit:
                 warning=True,
             )
 
+    def finish(self, error: BaseException | None) -> None:
+        self.session.stop(error)
+        # A rich progress bar stays live until teardown, and would end up below the report.
+        if stop_bar := getattr(self._trainer.progress_bar_callback, "_stop_progress", None):
+            self.session.guard.run("closing the progress bar", stop_bar)
+        self.session.finish(error)
+
     def validating(self, starts: bool) -> None:
         if not self._wraps_validation:
             (self._recorder.open if starts else self._recorder.close)(VALIDATION)

@@ -159,11 +159,15 @@ def _step_facts(summary: Summary) -> Iterator[tuple[str, str]]:
         rate = ranks[0]["counters_per_s"][name]
         amount = f"{total:,}" if isinstance(total, int) else figure(total)
         on = f" on rank {ranks[0]['rank']}" * (summary["world_size"] > 1)
-        yield "counter", f"{name}: {amount}{f' ({figure(rate)}/s)' if rate else ''}{on}"
+        yield (
+            "counter",
+            f"{name}: {amount}{f' ({figure(rate)}/s in steady steps)' if rate else ''}{on}",
+        )
     yield from (("", line.plain) for line in _more(len(counters) - _MOST_COUNTERS))
     if events := sorted(summary["events"], key=lambda event: -event["excess_ms"]):
         named = [
-            f"{e['step']} ({rows.describe_event(e, len(ranks))})" for e in events[:_MOST_EVENTS]
+            f"step {e['step']} ({rows.describe_event(e, len(ranks))})"
+            for e in events[:_MOST_EVENTS]
         ]
         more = f", and {counted(len(events) - _MOST_EVENTS, 'other')}" * (
             len(events) > _MOST_EVENTS

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from perfkit.guard import Guard
 from perfkit.ranks import protocol
 from perfkit.ranks.protocol import Board, Keys
-from perfkit.ranks.windows import Packet, index_of, packet_size
+from perfkit.ranks.windows import Packet, index_of, packet_size_bytes
 from perfkit.recording.part import Part
 from perfkit.recording.placement import Placement
 from perfkit.runs import writer
@@ -22,6 +22,8 @@ from perfkit.runs import writer
 # It covers the few seconds between two readings of an NPU's events.
 _GRACE_S = 6.0
 _MOST_WINDOWS = 256
+# Each file that is written takes the GIL from training three times.
+_MOST_COPIES_A_TICK = 32
 _FIRST_PERIOD_S = 0.02
 # At the end of a good run the others are a moment behind, and the report needs their last lines.
 _LAST_WAIT_S = 2.0
@@ -48,7 +50,7 @@ class Gatherer(Part):
         self._keys = keys
         self._peers = range(1, world_size)
         self._message_keys = [keys.message(rank) for rank in self._peers]
-        self._packet_size = packet_size(every_n)
+        self._packet_bytes = packet_size_bytes(every_n)
         self._board = board
         self._placement = placement
         self._copy_record = guard.wrap("rank 0's copy of the others' records", self._append_copy)
@@ -60,7 +62,9 @@ class Gatherer(Part):
         self.waits_at_end = True
         self._posted: dict[str, Any] | None = None
         self._own: deque[tuple[float, Packet]] = deque(maxlen=_MOST_WINDOWS)
-        self._arrived: dict[int, dict[int, Packet]] = {}
+        self._arrived: dict[int, dict[int, Packet]] = defaultdict(dict)
+        self._uncopied: dict[int, list[bytes]] = {}
+        self._copies: dict[int, Path] = {}
         self._delivered = -1
         self._last_window = [-1] * world_size
         self._record_bytes = [0] * world_size
@@ -71,6 +75,7 @@ class Gatherer(Part):
 
     def tick(self) -> None:
         self._exchange()
+        self._write_copies(_MOST_COPIES_A_TICK)
         self._deliver_windows(last=False)
         self.period_s = min(self.period_s * 1.5, self._usual_period_s)
 
@@ -80,6 +85,7 @@ class Gatherer(Part):
         while len(self._ended) < len(self._peers) and time.monotonic() < deadline_s:
             time.sleep(_FIRST_PERIOD_S)
             self._exchange()
+        self._write_copies(None)
         self._board.post("closed", True)
         self._post_board()
         self._deliver_windows(last=True)
@@ -90,53 +96,55 @@ class Gatherer(Part):
             self._store = protocol.own_connection(self._shared_store)
             # One key that is missing would block a `multi_get` for the store's whole timeout.
             empty = protocol.MESSAGE_HEAD.pack(0, 0, False)
-            self._store.multi_set(
-                [*self._message_keys, *map(self._keys.receipt, self._peers)],
-                [empty] * len(self._peers) + [protocol.NO_RECEIPT] * len(self._peers),
-            )
+            self._store.multi_set(self._message_keys, [empty] * len(self._peers))
+            self._post_receipts()
         if self._placement.word and not self._board.read("run"):
             self._board.post("run", self._placement.word)
         self._post_board()
-        receipts = {}
+        before = (self._last_window[:], self._record_bytes[:])
         for rank, message in enumerate(self._store.multi_get(self._message_keys), 1):
-            if self._take(rank, message):
-                receipt = protocol.RECEIPT.pack(self._last_window[rank], self._record_bytes[rank])
-                receipts[self._keys.receipt(rank)] = receipt
-        if receipts:
-            self._store.multi_set(list(receipts), list(receipts.values()))
+            self._take(rank, message)
+        if (self._last_window, self._record_bytes) != before:
+            self._post_receipts()
+
+    def _post_receipts(self) -> None:
+        receipts = map(protocol.RECEIPT.pack, self._last_window, self._record_bytes)
+        self._store.set(self._keys.receipts, b"".join(receipts))
 
     def _post_board(self) -> None:
         if (values := self._board.values) is not self._posted:
             self._store.set(self._keys.board, json.dumps(values))
             self._posted = values
 
-    def _take(self, rank: int, message: bytes) -> bool:
-        """Take what is new in a message. True if there was any."""
+    def _take(self, rank: int, message: bytes) -> None:
+        """Take what is new in a message."""
         start, length, ended = protocol.MESSAGE_HEAD.unpack_from(message)
         if ended:
             self._ended.add(rank)
         record_end = protocol.MESSAGE_HEAD.size + length
-        new_bytes = start + length - self._record_bytes[rank]
-        is_news = new_bytes > 0
-        if is_news:
+        if (new_bytes := start + length - self._record_bytes[rank]) > 0:
             self._record_bytes[rank] += new_bytes
-            self._copy_record(rank, message[record_end - new_bytes : record_end])
-        values = np.frombuffer(message, np.float32, offset=record_end)
-        if len(values) % self._packet_size == 0:  # Otherwise its `every_n` is not ours.
-            for packet in values.reshape(-1, self._packet_size):
+            self._uncopied.setdefault(rank, []).append(message[record_end - new_bytes : record_end])
+        size = self._packet_bytes
+        if (len(message) - record_end) % size == 0:  # Otherwise its `every_n` is not ours.
+            for offset in range(record_end, len(message), size):
+                packet = message[offset : offset + size]
                 if (index := index_of(packet)) > self._last_window[rank]:
                     self._last_window[rank] = index
-                    is_news = True
                     if index > self._delivered:
-                        self._arrived.setdefault(index, {})[rank] = packet
-        return bool(is_news)
+                        self._arrived[index][rank] = packet
+
+    def _write_copies(self, most: int | None) -> None:
+        """Those that have waited longest come first."""
+        for rank in list(islice(self._uncopied, most)):
+            self._copy_record(rank, b"".join(self._uncopied.pop(rank)))
 
     def _append_copy(self, rank: int, data: bytes) -> None:
         if folder := self._placement.folder():
-            path = folder.record(rank, relayed=True)
-            if self._record_bytes[rank] == len(data):
-                path.touch()
-            writer.append(path, data)
+            if rank not in self._copies:
+                self._copies[rank] = folder.record(rank, relayed=True)
+                self._copies[rank].touch()
+            writer.append(self._copies[rank], data)
 
     def _deliver_windows(self, *, last: bool) -> None:
         while self._own:

@@ -1,6 +1,6 @@
 """What the ranks put in the store.
 
-Each rank has one key for its message and one for rank 0's receipt. A message repeats all that has
+Each rank has a key for its message, and rank 0 one for all receipts. A message repeats all that has
 no receipt yet, so nothing is lost when one overwrites another, and no key is ever waited for.
 """
 
@@ -16,9 +16,8 @@ import torch.distributed as dist
 
 # Where the record's bytes start in the file, how many there are, and whether the rank has ended.
 MESSAGE_HEAD = struct.Struct("<qq?7x")
-# The last window's index, and the record's bytes, that rank 0 has.
+# For each rank in turn: the last window's index, and the record's bytes, that rank 0 has.
 RECEIPT = struct.Struct("<qq")
-NO_RECEIPT = RECEIPT.pack(-1, 0)
 
 _SHORTEST_PERIOD_S = 0.25
 # Rank 0's work grows with the number of ranks; this gives 5 s at 1,024.
@@ -48,8 +47,9 @@ class Keys:
     def message(self, rank: int) -> str:
         return f"{self.prefix}/message/{rank}"
 
-    def receipt(self, rank: int) -> str:
-        return f"{self.prefix}/receipt/{rank}"
+    @property
+    def receipts(self) -> str:
+        return f"{self.prefix}/receipts"
 
 
 def default_store() -> Any:

@@ -94,11 +94,12 @@ class Sender(Part):
         self._joined = self._joined or self._store.check([self._keys.board])
         if not self._joined:
             return False
-        board, receipt = self._store.multi_get([self._keys.board, self._keys.receipt(self._rank)])
+        board, receipts = self._store.multi_get([self._keys.board, self._keys.receipts])
         self._board.values = json.loads(board)
         self._placement.word = self._board.read("run")
         self._gone = bool(self._board.read("closed"))
-        last_window, record_bytes = protocol.RECEIPT.unpack(receipt)
+        offset = self._rank * protocol.RECEIPT.size
+        last_window, record_bytes = protocol.RECEIPT.unpack_from(receipts, offset)
         while self._windows and index_of(self._windows[0]) <= last_window:
             self._windows.popleft()
         del self._record[: record_bytes - self._record_start]
@@ -110,10 +111,10 @@ class Sender(Part):
             self._record += self._new_record.popleft()
         record = bytes(self._record[:_MESSAGE_BYTES])
         waiting = list(self._windows)
-        windows = waiting[: max(_MESSAGE_BYTES // waiting[0].nbytes, 1)] if waiting else []
+        windows = waiting[: max(_MESSAGE_BYTES // len(waiting[0]), 1)] if waiting else []
         whole = len(record) == len(self._record) and len(windows) == len(waiting)
         head = protocol.MESSAGE_HEAD.pack(self._record_start, len(record), ended and whole)
-        message = b"".join([head, record, *(window.tobytes() for window in windows)])
+        message = b"".join([head, record, *windows])
         if message != self._sent:
             self._store.set(self._keys.message(self._rank), message)
             self._sent = message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from perfkit.analysis.sync import waiting
 from perfkit.phases import PHASES, SYNC_POINTS, phase_of
 from perfkit.runs.block import Block
 
-Packet = NDArray[np.float32]
+#: One rank's window: an array of float32.
+Packet = bytes
 
 _MEMORY = ("host", "device_allocated", "device_peak", "device_reserved")
 _COUNTERS = ("tokens", "flops")
@@ -26,7 +28,6 @@ _FIELDS = (
     *("index", "steps_reached", "steps", "on_device", "step_us", "samples"),
     *("fetch_mean_us", "fetch_max_us", *_COUNTERS, *_MEMORY, *PHASES),
 )
-_AT = {name: position for position, name in enumerate(_FIELDS)}
 _UNKNOWN: dict[str, Any] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
 # After this long without the device's figures, a window goes out on the host clock.
 _DEVICE_PATIENCE_S = 20.0
@@ -58,12 +59,12 @@ class Window:
     mfu: float | None
 
 
-def packet_size(every_n: int) -> int:
-    return len(_FIELDS) + len(SYNC_POINTS) * every_n
+def packet_size_bytes(every_n: int) -> int:
+    return 4 * (len(_FIELDS) + len(SYNC_POINTS) * every_n)
 
 
 def index_of(packet: Packet) -> int:
-    return int(packet[_AT["index"]])
+    return int(struct.unpack_from("f", packet)[0])
 
 
 @dataclass
@@ -144,12 +145,12 @@ class WindowPacker:
             fields["fetch_max_us"] = max((longest_us * kept).tolist())
         for name in {name for name, _, _ in pending.counts}:
             fields[name] = sum(v * kept[s - start] for k, s, v in pending.counts if k == name)
-        packet = np.zeros(packet_size(n), np.float32)
+        packet = np.zeros(packet_size_bytes(n) // 4, np.float32)
         packet[: len(_FIELDS)] = [fields[name] for name in _FIELDS]
         for point, sync_us in zip(SYNC_POINTS, packet[len(_FIELDS) :].reshape(-1, n), strict=True):
             if point in sums:
                 sync_us[:] = np.where(kept, timed[point], np.nan)
-        return packet
+        return packet.tobytes()
 
 
 class _Spread:
@@ -181,7 +182,7 @@ def merge(
     peak_tflops: float | None,
 ) -> Window:
     ranks = sorted(packets)
-    table = np.frombuffer(b"".join([packets[rank].data for rank in ranks]), np.float32)
+    table = np.frombuffer(b"".join([packets[rank] for rank in ranks]), np.float32)
     table = table.reshape(len(ranks), -1)
     figures, sync_us = table[:, : len(_FIELDS)].T.copy(), table[:, len(_FIELDS) :]
     column = dict(zip(_FIELDS, figures, strict=True))

@@ -12,7 +12,8 @@ import psutil
 
 from perfkit.recording.part import Host
 
-_LOAD_EVERY_S = 10.0
+# Soon at first, so that a report on a job that has just started can give advice.
+_FIRST_LOAD_S, _LOAD_EVERY_S = 4.0, 60.0
 # Windows shorter than this share a sample.
 _LEAST_APART_S = 0.05
 
@@ -34,7 +35,7 @@ class Resources:
         self._device_bytes: dict[str, int] = {}
         self._samples: list[tuple[int, dict[str, int]]] = []
         self._sampled_step: int | None = None
-        self._sampled_s = 0.0
+        self._sampled_s, self._load_every_s = 0.0, _FIRST_LOAD_S
         self._load: tuple[float, dict[str, float]] | None = None
         self.latest_bytes: dict[str, int] = {}
 
@@ -49,7 +50,7 @@ class Resources:
             self._sampled_step, self._sampled_s = step, now_s
             self.latest_bytes = {"host": self._process.memory_info().rss, **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
-        if last or self._load is None or now_s > self._load[0] + _LOAD_EVERY_S:
+        if last or self._load is None or now_s > self._load[0] + self._load_every_s:
             self._sample_load()
 
     def take_memory(self) -> dict[str, Any] | None:
@@ -80,4 +81,5 @@ class Resources:
                 host_available_bytes=psutil.virtual_memory().available,
                 **spent,
             )
+            self._load_every_s = min(2 * self._load_every_s, _LOAD_EVERY_S)
         self._load = (now_s, totals)

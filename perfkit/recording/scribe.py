@@ -22,6 +22,8 @@ from perfkit.runs.durations import Durations
 
 # Under 5 s, so that with a tick's delay nothing waits longer than that to be written.
 _FLUSH_EVERY_S = 4.0
+# With long steps, a line of memory samples in every flush would be a third of the record.
+_MEMORY_EVERY_S = 30.0
 # About 30 MB of tapes. Beyond that, a disk that blocks costs steps, which are counted.
 _MOST_TAPES = 30_000
 _RECENT_STEPS = 512
@@ -66,7 +68,7 @@ class Scribe(Part):
         self._blocks_are_due = False
         self._timers: dict[str, dict[str, Durations]] = {}
         self._flushed_s = time.monotonic()
-        self._sent_s = 0.0
+        self._sent_s = self._memory_due_s = 0.0
         self._has_steps = False
         self.left_out: set[int] = set()
         self.recent_steps: tuple[tuple[int, float], ...] = ()
@@ -90,9 +92,12 @@ class Scribe(Part):
         self._guard.run(_RESOURCES, self._resources.sample)
         now_s = time.monotonic()
         if self._blocks_are_due or now_s > self._flushed_s + _FLUSH_EVERY_S:
-            self._blocks_are_due = False
+            window_ended, self._blocks_are_due = self._blocks_are_due, False
             self._flushed_s = now_s
             self._write_all()
+            if window_ended or now_s > self._memory_due_s:
+                self._memory_due_s = now_s + _MEMORY_EVERY_S
+                self._guard.run(_RESOURCES, self._write_memory)
         self._journal.flush(urgent=self._has_steps)
         if now_s > self._sent_s + _SEND_EVERY_S:
             self._sent_s = now_s
@@ -102,6 +107,7 @@ class Scribe(Part):
         self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
         self._guard.run(_RESOURCES, self._resources.sample, True)
         self._write_all()
+        self._guard.run(_RESOURCES, self._write_memory)
         for clock, fold in self._folds.items():
             if unfinished_us := fold.unfinished_us():
                 self._journal.write("tail", clock=clock, us=unfinished_us)
@@ -114,7 +120,6 @@ class Scribe(Part):
         for clock in self._folds:
             self._guard.run(f"adding up the {clock} clock", self._write_steps, clock)
         self._guard.run(_READINGS, self._write_readings)
-        self._guard.run(_RESOURCES, self._write_memory)
 
     def _write_steps(self, clock: str) -> None:
         for tapes in self._take_runs(self._tapes[clock]):
