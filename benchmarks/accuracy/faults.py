@@ -190,9 +190,9 @@ def kept_losses(trial):
 
     def keep(_):
         loss = (torch.ones(1_000_000) * weight).sum()
-        kept.append(loss if trial.here else loss.detach())
+        kept.append(loss if trial.here else loss.item())
 
-    trial.plant("other", keep)
+    trial.plant("forward", keep)
 
 
 def every_thread(trial):

@@ -21,15 +21,16 @@ def _meet():
 
 
 def measure(fault, folder, seed, repeats):
-    """Runs with and without the fault take turns. The faulty run of median length is judged."""
-    runs = {True: [], False: []}
+    """Each pair is a run with the fault and then one without. The median pair is judged."""
+    pairs = []
     for repeat in range(repeats):
-        for faulty in runs:
-            scenario = fault.train(folder / f"{repeat}-{faulty}", RANK, seed, faulty)
-            runs[faulty].append((scenario.stopwatch_s, scenario.settings["dir"]))
+        runs = []
+        for faulty in (True, False):
+            runs.append(fault.train(folder / f"{repeat}-{faulty}", RANK, seed, faulty))
             _meet()
-    with_s, run = statistics.median_low(runs[True])
-    return {"run": run, "measured": with_s / statistics.median_low(runs[False])[0]}
+        pairs.append((runs[0].stopwatch_s / runs[1].stopwatch_s, runs[0].settings["dir"]))
+    measured, run = statistics.median_low(pairs)
+    return {"run": run, "measured": measured}
 
 
 def main(folder, seed, repeats, *names):

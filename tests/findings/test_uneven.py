@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.findings.synthetic import causes, load, on, only, us_for
+from tests.rigs.records import HEALTHY_US
 
 
 @pytest.mark.parametrize(("phase", "share"), [("forward", 0.1), ("backward", 0.1), ("data", 0.08)])
@@ -102,3 +103,10 @@ def test_a_host_that_is_short_of_cores_is_mentioned_first(report):
     turns = {"forward": lambda r, s: 90_000 * (s % 2 == r)}
     assert "for a core" in only(report(turns, ranks=2, lines=[load(queued=0.11)]))["advice"]
     assert "for a core" not in only(report(turns, ranks=2, lines=[load(queued=0.09)]))["advice"]
+
+
+def test_a_slow_rank_and_a_stall_stand_out_among_many_noisy_ranks(report):
+    base = {slot: us for slot, us in HEALTHY_US.items() if slot != "other"}
+    faults = {"logging": on(12_000, [201]), "other": on(2e6, [77], [150])}
+    run = report(faults, base, ranks=256, steps=300, comm_us=500)
+    assert causes(run) == [("logging", [201]), ("stall", [77])]

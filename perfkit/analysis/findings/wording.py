@@ -35,12 +35,13 @@ def spends(who: str, phase: str, us: Values, wall_us: float, *, longer: bool = F
     """`us` is by rank and step, and `longer` says that it is an excess over the other ranks'."""
     totals_us = us.sum(1, dtype=np.float64)
     total_us, worst_us = float(totals_us.mean()), us[totals_us.argmax()]
+    share = f"{total_us / wall_us:.{0 if total_us >= wall_us / 100 else 2}%}"
     if steps_holding_most(worst_us) <= _FEW_STEPS_SHARE * len(worst_us):
         steps = counted(int((worst_us > 2 * worst_us.mean()).sum()), "step")
-        amount = f"{total_us / wall_us:.0%} of the time ({duration(total_us / 1e6)}, in {steps})"
+        amount = f"{share} of the time ({duration(total_us / 1e6)}, in {steps})"
     else:
         a_step = duration(total_us / len(worst_us) / 1e6)
-        amount = f"{total_us / wall_us:.0%} of each step ({a_step})"
+        amount = f"{share} of each step ({a_step})"
     if longer:
         amount += " longer than the others"
     s = "" if who.startswith("ranks") else "s"
