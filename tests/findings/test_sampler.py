@@ -13,7 +13,7 @@ from tests.recording.clock import Clock
 @pytest.fixture
 def rig():
     clock, rows = Clock(), []
-    ledger, pauses = Ledger(Slots(), clock), SimpleNamespace(compiling=False)
+    ledger, pauses = Ledger(Slots(), pytest.fail, clock), SimpleNamespace(compiling=False)
     ledger.start(0)
     host = SimpleNamespace(
         recent_steps=((0, 0.1),), write=lambda _, **line: rows.extend(line["rows"])
