@@ -8,6 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import gt
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ _FIELDS = (
     *("index", "steps_reached", "steps", "on_device", "step_us", "samples"),
     *("fetch_mean_us", "fetch_max_us", *_COUNTERS, *_MEMORY, *PHASES),
 )
-_UNKNOWN: dict[str, Any] = dict.fromkeys(_FIELDS, np.nan) | dict.fromkeys(PHASES, 0.0)
+_UNKNOWN: dict[str, Any] = dict.fromkeys(_FIELDS, math.nan) | dict.fromkeys(PHASES, 0.0)
 # After this long without the device's figures, a window goes out on the host clock.
 _DEVICE_PATIENCE_S = 20.0
 
@@ -117,61 +119,52 @@ class WindowPacker:
         self, index: int, pending: _Pending, on_device: bool, memory_bytes: dict[str, int]
     ) -> Packet:
         n, start = self._every_n, index * self._every_n
-        host = _Spread(pending.blocks["host"], start, n)
-        timed = _Spread(pending.blocks["device"], start, n) if on_device else host
-        kept = host["taken"] - host["left_out"] if "left_out" in host.rows else host["taken"]
-        if not kept.any():
-            kept = host["taken"]
-        host_sums = host.sums(kept)
-        sums = timed.sums(kept) if on_device else host_sums
+        host = _spread(pending.blocks["host"], start, n)
+        timed = _spread(pending.blocks["device"], start, n) if on_device else host
+        kept = list(map(gt, host["taken"], host["left_out"]))
+        if not any(kept):
+            kept = list(map(bool, host["taken"]))
+
+        def total(column: list[int]) -> int:
+            return sum(compress(column, kept))
 
         fields = _UNKNOWN | memory_bytes
-        for name, total in sums.items():
+        for name, column in timed.items():
             if (phase := phase_of(name)) in PHASES:
-                fields[phase] += total
+                fields[phase] += total(column)
         fields.update(
             index=index,
             steps_reached=pending.end("host") - start,
-            steps=host_sums["taken"],
+            steps=sum(kept),
             on_device=on_device,
-            step_us=sum(fields[phase] for phase in PHASES) - sums["validating_us"],
-            samples=host_sums["samples"] or np.nan,
+            step_us=sum(fields[phase] for phase in PHASES) - total(timed["validating_us"]),
+            samples=total(host["samples"]) or math.nan,
         )
-        if host_sums["batches"] and "data" in host_sums:
-            longest_us = host["data"]
-            if "longest_fetch_us" in host.rows:
-                longest_us = np.where(host["batches"] > 1, host["longest_fetch_us"], longest_us)
-            fields["fetch_mean_us"] = host_sums["data"] / host_sums["batches"]
-            fields["fetch_max_us"] = max((longest_us * kept).tolist())
+        if (batches := total(host["batches"])) and "data" in host:
+            steps = zip(host["batches"], host["longest_fetch_us"], host["data"], strict=True)
+            longest_us = [longest if count > 1 else us for count, longest, us in steps]
+            fields["fetch_mean_us"] = total(host["data"]) / batches
+            fields["fetch_max_us"] = max(compress(longest_us, kept))
         for name in {name for name, _, _ in pending.counts}:
-            fields[name] = sum(v * kept[s - start] for k, s, v in pending.counts if k == name)
-        packet = np.zeros(packet_size_bytes(n) // 4, np.float32)
-        packet[: len(_FIELDS)] = [fields[name] for name in _FIELDS]
-        for point, sync_us in zip(SYNC_POINTS, packet[len(_FIELDS) :].reshape(-1, n), strict=True):
-            if point in sums:
-                sync_us[:] = np.where(kept, timed[point], np.nan)
-        return packet.tobytes()
+            fields[name] = sum(v for k, s, v in pending.counts if k == name and kept[s - start])
+        packet = struct.pack(f"{len(_FIELDS)}f", *map(fields.get, _FIELDS))
+        for point in SYNC_POINTS:
+            if point in timed:
+                us = [us if keep else math.nan for us, keep in zip(timed[point], kept, strict=True)]
+                packet += struct.pack(f"{n}f", *us)
+            else:
+                packet += bytes(4 * n)
+        return packet
 
 
-class _Spread:
-    """The blocks' slots and facts, each as a row over the whole window."""
-
-    def __init__(self, blocks: list[Block], start: int, n: int) -> None:
-        names = ["taken", *(name for block in blocks for name in (*block.us, *block.facts))]
-        self.rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
-        self._table = np.zeros((len(self.rows), n))
-        for block in blocks:
-            span = slice(block.first_step - start, block.first_step - start + block.n)
-            rows = [self.rows[name] for name in (*block.us, *block.facts)]
-            self._table[0, span] = 1
-            self._table[rows, span] = [*block.us.values(), *block.facts.values()]
-
-    def __getitem__(self, name: str) -> NDArray[np.float64]:
-        row: NDArray[np.float64] = self._table[self.rows[name]]
-        return row
-
-    def sums(self, kept: NDArray[np.float64]) -> dict[str, float]:
-        return dict(zip(self.rows, (self._table * kept).sum(1).tolist(), strict=True))
+def _spread(blocks: list[Block], start: int, n: int) -> dict[str, list[int]]:
+    """The blocks' slots and facts, each over the whole window."""
+    columns: dict[str, list[int]] = defaultdict(lambda: [0] * n)
+    for block in blocks:
+        span = slice(block.first_step - start, block.first_step - start + block.n)
+        for name, column in (("taken", [1] * block.n), *block.us.items(), *block.facts.items()):
+            columns[name][span] = column
+    return columns
 
 
 def merge(

@@ -1,19 +1,18 @@
-"""Adding tapes up into per-step columns. Runs in the background."""
+"""Adding tapes up into per-step columns. Runs in the background.
+
+This is plain Python on purpose. NumPy lets go of the GIL in almost every call, and each time it
+changes hands costs the training thread more than these sums do.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import chain
-
-import numpy as np
-from numpy.typing import NDArray
+from operator import add, attrgetter, sub
 
 from perfkit.phases import DISPATCH
 from perfkit.recording.tape import COMPILE, DATA, H2D, IN_VALIDATION, Pause, Slots, Tape
-from perfkit.runs.block import Block, Column
-
-Floats = NDArray[np.float64]
+from perfkit.runs.block import Block
 
 # The two clocks drift apart by some tens of parts in a million. Draining the estimated queue
 # slightly faster than that keeps the drift from building up as a backlog that is not there.
@@ -26,97 +25,97 @@ class Fold:
     def __init__(self, slots: Slots, clock: str) -> None:
         self._slots = slots
         self._clock = clock
-        self._dispatch = slots.label(DISPATCH)
-        self._carry_us: Floats = np.zeros(0)
-        self._backlog_us = 0.0
+        self._in_a_fetch = (DATA, H2D, slots.label(DISPATCH))
+        #: Nanoseconds by label, of the step that has not ended yet.
+        self._row: list[int] = []
+        self._backlog_ns = 0
 
     def __call__(self, tapes: Sequence[Tape]) -> Block | None:
         """The steps that end in `tapes`, which must follow one another without a gap."""
         width = 2 * len(self._slots.names)
-        sizes = [len(tape.labels) for tape in tapes]
-        labels = np.array(list(chain.from_iterable(tape.labels for tape in tapes)))
-        times_ns = list(chain.from_iterable(tape.times_ns[:-1] for tape in tapes))
-        times_ns.append(tapes[-1].times_ns[-1])
-        host_us = np.diff(np.array(times_ns) // 1000).astype(np.float64)
-        if self._clock == "host":
-            spent_us, backlog_us = host_us, None
-        else:
-            spent_us = np.array(list(chain.from_iterable(tape.device_ms for tape in tapes))) * 1e3
-            backlog_us = self._backlog(spent_us, host_us)
+        row = self._row + [0] * (width - len(self._row))
+        rows, ended = [], []
+        for tape in tapes:
+            spent_ns = list(map(sub, tape.times_ns[1:], tape.times_ns))
+            backlog_ns = None
+            if self._clock == "device":
+                host_ns, spent_ns = spent_ns, [round(ms * 1e6) for ms in tape.device_ms]
+                backlog_ns = self._backlog(spent_ns, host_ns)
+            for label, ns in zip(tape.labels, spent_ns, strict=True):
+                row[label] += ns
+            if tape.pauses:
+                _carve(row, tape, spent_ns, backlog_ns)
+            if tape.ends_step:
+                rows.append(row)
+                ended.append(tape)
+                row = [0] * width
+        self._row = row
+        return self._block(rows, ended) if rows else None
 
-        first_step = tapes[0].step
-        ended = [tape for tape in tapes if tape.ends_step]
-        n = len(ended)
-        rows = np.repeat([tape.step - first_step for tape in tapes], sizes)
-        sums_us = np.bincount(rows * width + labels, spent_us, (n + 1) * width)
-        table: Floats = np.asarray(sums_us, np.float64).reshape(-1, width)
-        pauses = list(chain.from_iterable(tape.pauses for tape in tapes))
-        for index, label, taken_us in _carve(pauses, times_ns, spent_us, backlog_us):
-            table[rows[index], labels[index]] -= taken_us
-            table[rows[index], label | labels[index] & IN_VALIDATION] += taken_us
-        table[0, : len(self._carry_us)] += self._carry_us
-        self._carry_us = table[n]
-        if not n:
-            return None
-
-        by_label = np.rint(table[:n]).astype(np.int64)
-        by_slot = by_label[:, ::2] + by_label[:, 1::2]
-        us = {self._slots.names[slot]: by_slot[:, slot] for slot in np.flatnonzero(by_slot.any(0))}
-        facts = {"validating_us": by_label[:, 1::2].sum(1)}
+    def _block(self, rows: list[list[int]], tapes: list[Tape]) -> Block:
+        us: dict[str, list[int]] = {}
+        validating_us = [0] * len(rows)
+        for label, column_ns in enumerate(zip(*rows, strict=True)):
+            if any(column_ns):
+                column, slot = [(ns + 500) // 1000 for ns in column_ns], self._slots.name(label)
+                us[slot] = list(map(add, us[slot], column)) if slot in us else column
+                if label & IN_VALIDATION:
+                    validating_us = list(map(add, validating_us, column))
+        facts = {"validating_us": validating_us}
         if self._clock == "host":
-            known = [(t.batches, t.samples, t.batch_bytes, t.starts_epoch) for t in ended]
-            facts.update(zip(Tape.FACTS, np.array(known, np.int64).T, strict=True))
-            if "data" in us and facts["batches"].max() > 1:
-                longest_us = self._longest_fetch_us(labels, spent_us, rows, n)
-                facts["longest_fetch_us"] = np.minimum(longest_us, us["data"])
-        return Block(self._clock, first_step, n, us, facts)
+            facts.update((name, list(map(attrgetter(name), tapes))) for name in Tape.FACTS)
+            facts["starts_epoch"] = list(map(int, facts["starts_epoch"]))
+            if "data" in us and max(facts["batches"]) > 1:
+                longest_us = map(self._longest_fetch_us, tapes)
+                facts["longest_fetch_us"] = list(map(min, longest_us, us["data"]))
+        return Block(self._clock, tapes[0].step, len(rows), us, facts)
 
     def unfinished_us(self) -> dict[str, int]:
         """The time since the last step that ended, by slot."""
-        by_slot = np.rint(self._carry_us[::2] + self._carry_us[1::2])
-        return {self._slots.names[slot]: int(by_slot[slot]) for slot in np.flatnonzero(by_slot)}
+        by_slot = zip(self._slots.names, map(add, self._row[::2], self._row[1::2]), strict=False)
+        return {slot: (ns + 500) // 1000 for slot, ns in by_slot if ns >= 500}
 
-    def _backlog(self, device_us: Floats, host_us: Floats) -> Floats:
+    def _backlog(self, device_ns: list[int], host_ns: list[int]) -> list[int]:
         """How far the device is behind the host as each segment starts."""
-        gained = np.cumsum(np.append(self._backlog_us, device_us - host_us * (1 + _DRIFT)))
-        backlog: Floats = gained - np.minimum.accumulate(np.minimum(gained, 0))
-        self._backlog_us = float(backlog[-1])
-        return backlog
+        backlog_ns = []
+        for on_device, on_host in zip(device_ns, host_ns, strict=True):
+            backlog_ns.append(self._backlog_ns)
+            self._backlog_ns = max(self._backlog_ns + on_device - int(on_host * (1 + _DRIFT)), 0)
+        return backlog_ns
 
-    def _longest_fetch_us(self, labels: Column, spent_us: Floats, rows: Column, n: int) -> Column:
+    def _longest_fetch_us(self, tape: Tape) -> int:
         """A fetch is the `data` in one unbroken run of fetching, copying and dispatching."""
-        is_data = labels == DATA
-        fetches = np.cumsum(~(is_data | (labels == H2D) | (labels == self._dispatch)))
-        fetch_us = np.bincount(fetches, spent_us * is_data)
-        longest = np.zeros(n + 1)
-        np.maximum.at(longest, rows[is_data], fetch_us[fetches[is_data]])
-        return longest[:n].astype(np.int64)
+        longest_ns = fetch_ns = 0
+        for label, start_ns, end_ns in zip(
+            tape.labels, tape.times_ns, tape.times_ns[1:], strict=False
+        ):
+            if label == DATA:
+                fetch_ns += end_ns - start_ns
+                longest_ns = max(longest_ns, fetch_ns)
+            elif label not in self._in_a_fetch:
+                fetch_ns = 0
+        return (longest_ns + 500) // 1000
 
 
-def _carve(
-    pauses: list[Pause], times_ns: list[int], spent_us: Floats, backlog_us: Floats | None
-) -> Iterator[tuple[int, int, float]]:
-    """Yield `(segment, the pause's label, microseconds)` for each overlap of the two.
+def _carve(row: list[int], tape: Tape, spent_ns: list[int], backlog_ns: list[int] | None) -> None:
+    """Move each pause's time from the segments that it overlaps to its own label.
 
     On the device clock a pause costs nothing while the device still works off its backlog.
     """
-    left_us: dict[int, float] = {}
-    for start_ns, end_ns, label in _disjoint(pauses):
+    times_ns = tape.times_ns
+    for start_ns, end_ns, label in _disjoint(tape.pauses):
         index = max(bisect_right(times_ns, start_ns) - 1, 0)
-        while index < len(spent_us) and times_ns[index] < end_ns:
-            hidden_ns = 0 if backlog_us is None else int(backlog_us[index] * 1000)
-            overlap_ns = min(end_ns, times_ns[index + 1]) - max(
-                start_ns, times_ns[index] + hidden_ns
-            )
-            available_us = left_us.get(index, spent_us[index])
-            taken_us = min(overlap_ns // 1000, available_us)
-            if taken_us > 0:
-                left_us[index] = available_us - taken_us
-                yield index, label, taken_us
+        while index < len(spent_ns) and times_ns[index] < end_ns:
+            idle_from_ns = times_ns[index] + (backlog_ns[index] if backlog_ns else 0)
+            overlap_ns = min(end_ns, times_ns[index + 1]) - max(start_ns, idle_from_ns)
+            if (taken_ns := min(overlap_ns, spent_ns[index])) > 0:
+                spent_ns[index] -= taken_ns
+                row[tape.labels[index]] -= taken_ns
+                row[label | tape.labels[index] & IN_VALIDATION] += taken_ns
             index += 1
 
 
-def _disjoint(pauses: list[Pause]) -> Iterator[Pause]:
+def _disjoint(pauses: Sequence[Pause]) -> Iterator[Pause]:
     """A collection inside a compilation splits it, since the innermost phase gets the time."""
     compile_from = compile_until = 0
     for start_ns, end_ns, label in sorted(pauses):

@@ -14,8 +14,8 @@ from perfkit.recording.part import Host
 
 # Soon at first, so that a report on a job that has just started can give advice.
 _FIRST_LOAD_S, _LOAD_EVERY_S = 4.0, 60.0
-# Windows shorter than this share a sample.
-_LEAST_APART_S = 0.05
+# Windows shorter than this share a sample. It grows, as a short run needs its samples close.
+_LEAST_APART_S, _MOST_APART_S = 0.05, 0.4
 
 
 def usable_cores() -> list[int]:
@@ -35,7 +35,7 @@ class Resources:
         self._device_bytes: dict[str, int] = {}
         self._samples: list[tuple[int, dict[str, int]]] = []
         self._sampled_step: int | None = None
-        self._sampled_s, self._load_every_s = 0.0, _FIRST_LOAD_S
+        self._due_s, self._apart_s, self._load_every_s = 0.0, _LEAST_APART_S, _FIRST_LOAD_S
         self._load: tuple[float, dict[str, float]] | None = None
         self.latest_bytes: dict[str, int] = {}
 
@@ -46,8 +46,9 @@ class Resources:
     def sample(self, last: bool = False) -> None:
         step = self._host.step
         now_s = time.monotonic()
-        if last or (step != self._sampled_step and now_s > self._sampled_s + _LEAST_APART_S):
-            self._sampled_step, self._sampled_s = step, now_s
+        if last or (step != self._sampled_step and now_s > self._due_s):
+            self._sampled_step, self._due_s = step, now_s + self._apart_s
+            self._apart_s = min(self._apart_s * 1.02, _MOST_APART_S)
             self.latest_bytes = {"host": self._process.memory_info().rss, **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
         if last or self._load is None or now_s > self._load[0] + self._load_every_s:

@@ -6,9 +6,8 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from operator import sub
 from typing import Protocol
-
-import numpy as np
 
 from perfkit.guard import Guard
 from perfkit.recording.fold import Fold
@@ -162,13 +161,13 @@ class Scribe(Part):
         self._has_steps = True
         steps = range(block.first_step, block.first_step + block.n)
         if self.left_out:
-            block.facts["left_out"] = np.array([step in self.left_out for step in steps], np.int64)
+            block.facts["left_out"] = [int(step in self.left_out) for step in steps]
         self._journal.write("steps", **block.as_record())
         self._add_block(block)
         if block.clock == "host":
-            total_us = np.add.reduce(list(block.us.values()))
-            step_s = ((total_us - block.facts["validating_us"]) / 1e6).tolist()
-            recent = tuple(zip(steps, step_s, strict=True))
+            total_us = map(sum, zip(*block.us.values(), strict=True))
+            step_s = [us / 1e6 for us in map(sub, total_us, block.facts["validating_us"])]
+            recent = tuple(zip(steps, step_s, strict=False))
             if self.left_out:
                 recent = tuple(row for row in recent if row[0] not in self.left_out)
             self.recent_steps = (self.recent_steps + recent)[-_RECENT_STEPS:]

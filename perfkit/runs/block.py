@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-Column = NDArray[np.int64]
+Column = list[int]
 
 
 @dataclass
@@ -34,8 +31,7 @@ class Block:
 def _compact(columns: dict[str, Column]) -> dict[str, int | list[int]]:
     """A column of one value is written as that value, and a column of zeros not at all."""
     result: dict[str, int | list[int]] = {}
-    for name, column in columns.items():
-        values = column.tolist()
+    for name, values in columns.items():
         if values.count(values[0]) < len(values):
             result[name] = values
         elif values[0]:

@@ -39,7 +39,7 @@ class Rig:
         return Fold(self.slots, clock)(self.tapes)
 
     def us(self, clock="host"):
-        return {slot: column.tolist() for slot, column in self.block(clock).us.items()}
+        return self.block(clock).us
 
 
 def test_the_innermost_open_phase_gets_the_time():
@@ -51,7 +51,7 @@ def test_validation_keeps_its_fetches_and_forwards_but_not_its_checkpoint():
     rig = Rig().play("+validation", "+data", 1, "-data", "+h2d", 2, "-h2d", "+forward", 4)
     rig.play("-forward", "+callbacks/A", 8, "+checkpoint", 16, "-validation", "+data", 32, "|")
     assert rig.us() == {"data": [32], "validation": [7], "checkpoint": [16], "callbacks/A": [8]}
-    assert rig.block().facts["validating_us"].tolist() == [31]
+    assert rig.block().facts["validating_us"] == [31]
 
 
 def test_hooks_that_are_not_paired_do_no_harm():
@@ -88,7 +88,7 @@ def test_a_collection_costs_the_device_only_what_its_queue_does_not_hide():
 def test_the_longest_fetch_leaves_out_the_copy_inside_it():
     rig = Rig().play("+data", 5, "+h2d", 50, "-h2d", 6, "-data", 1, "+data", 9, "-data")
     rig.ledger.tape.batches = 2
-    assert rig.play("|").block().facts["longest_fetch_us"].tolist() == [11]
+    assert rig.play("|").block().facts["longest_fetch_us"] == [11]
 
 
 def test_the_run_can_end_at_its_last_boundary():
@@ -126,7 +126,7 @@ def test_any_order_of_opens_closes_cuts_and_pauses_adds_up(script, pauses, batch
     for start in range(0, len(rig.tapes), batch):
         if block := fold(rig.tapes[start : start + batch]):
             assert block.first_step == len(lengths_us)
-            assert all((column >= 0).all() for column in block.us.values())
+            assert all(min(column) >= 0 for column in block.us.values())
             lengths_us += [sum(us[row] for us in block.us.values()) for row in range(block.n)]
     lengths_us.append(sum(fold.unfinished_us().values()))
     assert lengths_us == [expected_us[index] for index in range(step + 1)]

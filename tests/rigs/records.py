@@ -132,7 +132,9 @@ def write_run(
             for clock, table in tables.items():
                 known = {"validating_us": table["validation"]} if "validation" in table else {}
                 known.update(shared_facts if clock == "host" else {})
-                groups = ({k: v[rank, window] for k, v in g.items()} for g in (table, known))
+                groups = (
+                    {k: v[rank, window].tolist() for k, v in g.items()} for g in (table, known)
+                )
                 n = window.stop - window.start
                 block = Block(clock, first_step + window.start, n, *groups)
                 out.append(encode_line("steps", block.as_record()))
