@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from perfkit.session import Session
 from perfkit.settings.sources import Sources
 
 _LOADERS = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")
+_KINDS = ("models", "optimizers", "schedulers", "dataloaders")
 _PREPARERS = ("prepare", "prepare_model", "prepare_optimizer", "prepare_data_loader")
 
 
@@ -33,6 +35,7 @@ class AcceleratorAttachment(Attachment):
         self._wrappers = Wrappers()
         self._preparing = self._loaded_state = False
         self._skipped_batches = 0
+        self._forgotten: dict[str, list[weakref.ref[Any]]] = {}
 
     def _attach(self) -> None:
         accelerator = self._accelerator
@@ -49,13 +52,17 @@ class AcceleratorAttachment(Attachment):
         self._catch_up()
 
     def _prepared(self, kind: str) -> list[Any]:
-        return list(getattr(self._accelerator, f"_{kind}", ()))
+        """`free_memory` makes the accelerator forget them, but the loop may well go on."""
+        alive = [reference() for reference in self._forgotten.get(kind, ())]
+        listed = getattr(self._accelerator, f"_{kind}", ())
+        return list({id(item): item for item in (*alive, *listed) if item is not None}.values())
 
     def _watching_prepare(self, prepare: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
             # First, so that an earlier run lets go of its model before this one's is on the device.
             if Attachment._armed is None or any(isinstance(a, torch.optim.Optimizer) for a in args):
                 self._arm()
+                self._forgotten = {}
             if self._preparing:  # `prepare` calls the other three.
                 return prepare(*args, **kwargs)
             self._start_at_first_forward(())
@@ -73,7 +80,11 @@ class AcceleratorAttachment(Attachment):
     def _catch_up(self) -> None:
         if self._session and self._loop:
             self._session.guard.run(LEDGER, self._watch_prepared, self._loop)
-        elif not self._prepared("dataloaders"):
+        elif inside_followed_trainer():
+            return
+        elif self._prepared("dataloaders"):
+            self._start_at_first_backward(self._accelerator)
+        else:
             self._start_at_first_forward(self._models())
 
     def _ending_first(self, end_training: Function) -> Function:
@@ -86,7 +97,13 @@ class AcceleratorAttachment(Attachment):
 
     def _disarming_first(self, free_memory: Function) -> Function:
         def free(*args: Any, **kwargs: Any) -> Any:
-            if Attachment._armed is self:
+            self._forgotten = {
+                kind: list(map(weakref.ref, self._prepared(kind))) for kind in _KINDS
+            }
+            # A run holds on to its model, so it ends here, unless an epoch is under way.
+            if Attachment._armed is self and (
+                not self._session or self._session.recorder.progress.out_of_data
+            ):
                 self._disarm(None)
                 self._arm()
             return free_memory(*args, **kwargs)
@@ -161,8 +178,6 @@ class AcceleratorAttachment(Attachment):
         self._watch_prepared(loop, session.models)
         if not self._prepared("optimizers"):
             loop.watch_unknown_optimizers()
-        if not self._prepared("dataloaders"):
-            session.note("No loader was prepared, so the time to get a batch is in `other`.")
 
     def _watch_prepared(self, loop: Loop, models: Sequence[torch.nn.Module] = ()) -> None:
         gradient_state = self._accelerator.gradient_state

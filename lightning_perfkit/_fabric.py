@@ -137,8 +137,10 @@ class FabricAttachment(Attachment):
             self._arm()
         if self._session and self._loop:
             self._session.guard.run(LEDGER, self._watch_set_up, self._loop)
+        elif self._all(_LOADER):
+            self._start_at_first_backward(self._fabric)
         else:
-            self._start_at_first_forward(() if self._all(_LOADER) else self._models())
+            self._start_at_first_forward(self._models())
 
     def _watch_loaders(self) -> None:
         def make_wrapper(original: Function) -> Function:
@@ -191,8 +193,6 @@ class FabricAttachment(Attachment):
         self._watch_set_up(loop)
         if not self._all(_OPTIMIZER):
             loop.watch_unknown_optimizers()
-        if not self._all(_LOADER):
-            session.note("No loader was set up, so the time to get a batch is in `other`.")
 
     def _watch_set_up(self, loop: Loop) -> None:
         for model in self._models():

@@ -151,6 +151,21 @@ class Attachment(Handle):
             for model in models:
                 wrap_call(self._tripwires, model, self._tripwire_for(model))
 
+    def _start_at_first_backward(self, owner: Any) -> None:
+        """For a loop that has loaders of ours, in case its training batches come from elsewhere."""
+
+        def make_wrapper(backward: Function) -> Function:
+            def tripwire(*args: Any, **kwargs: Any) -> Any:
+                if dynamo.is_tracing() or not self._start():
+                    return backward(*args, **kwargs)
+                return owner.backward(*(arg for arg in args if arg is not owner), **kwargs)
+
+            return tripwire
+
+        self._tripwires.undo()
+        if Attachment._armed is self and not self._started:
+            self._tripwires.wrap(owner, "backward", make_wrapper)
+
     def _tripwire_for(self, model: torch.nn.Module) -> Callable[[Function], Function]:
         def make_wrapper(call: Function) -> Function:
             def tripwire(*args: Any, **kwargs: Any) -> Any:

@@ -53,7 +53,7 @@ class Loop:
         self._trained_models: set[int] = set()
         self._described: weakref.WeakSet[Any] = weakref.WeakSet()
         self._backwards = self._open_passes = 0
-        self._has_fetched = False
+        self._has_trained_on_a_fetch = False
         # What has happened since the last backward, or the last batch found to be validation.
         self._undecided: list[tuple[_Pass, int, int]] = []
         self._undecided_from: Position | None = None
@@ -67,7 +67,7 @@ class Loop:
         self._before_forward = session.guarded(LEDGER, self._on_forward)
         self._before_backward = session.guarded(LEDGER, self._on_backward)
         self._before_update = session.guarded(LEDGER, self._on_update)
-        session.on_stop.append(session.guarded(LEDGER, self._settle))
+        session.on_stop.append(session.guarded(LEDGER, self._on_stop))
 
     def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a loader's batches, booking each fetch."""
@@ -188,7 +188,6 @@ class Loop:
             if self._recorder.on_training_thread:
                 self._recorder.moved()
             return False
-        self._has_fetched = True
         if self._undecided or self._pass_without_backward:
             self._settle()
         self._next_batch()
@@ -222,6 +221,14 @@ class Loop:
             self._pass_without_backward = (this.start, self._ledger.position)
             if self._forward == _EVALUATING or not any(p is this for p, _, _ in self._undecided):
                 self._settle()
+
+    def _on_stop(self) -> None:
+        self._settle()
+        if self._backwards and not self._has_trained_on_a_fetch:
+            self._session.note(
+                "No training batch came from a prepared loader on the training thread, so the time "
+                "to get one is in `other`."
+            )
 
     def _settle(self) -> None:
         """No backward came for what is undecided, so rebook what looks like evaluation."""
@@ -273,7 +280,9 @@ class Loop:
 
     def _on_update(self, optimizer: int) -> None:
         if self._is_ours():
-            if optimizer in self._updated and (not self._has_fetched or len(self._optimizers) == 1):
+            if optimizer in self._updated and (
+                not self._has_trained_on_a_fetch or len(self._optimizers) == 1
+            ):
                 self._next_batch()
             self._updated.add(optimizer)
             if self._undecided:  # The loop called `backward` on the loss itself.
@@ -288,7 +297,7 @@ class Loop:
             tape.samples += samples
             tape.batch_bytes += size_bytes
             if not this.has_trained:
-                this.has_trained = tape.starts_epoch = True
+                this.has_trained = tape.starts_epoch = self._has_trained_on_a_fetch = True
                 if this.loader not in self._described:
                     self._described.add(this.loader)
                     self._session.write("loader", **batches.describe_loader(this.loader))
@@ -297,7 +306,7 @@ class Loop:
     def _end_step_without_fetch(self) -> None:
         """Several optimizers share a batch's step, so with a loader only a fetch ends it."""
         if len(self._optimizers) == 1 or (
-            not self._has_fetched and self._updated == self._optimizers
+            not self._has_trained_on_a_fetch and self._updated == self._optimizers
         ):
             self._next_batch()
 

@@ -163,6 +163,7 @@ class Session:
         self._finalizer = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=9)
         self._write_header()
         self.guard.setting_up = True
+        self._placement.check()
         self._parts = self._make_parts()
         self.guard.setting_up = False
         for part in (self._exchange, self._report, *self._parts):

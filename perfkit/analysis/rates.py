@@ -10,6 +10,8 @@ from perfkit.analysis import readings
 from perfkit.analysis.account import Account
 from perfkit.runs.record import Values
 
+# A loop that looks ahead has a step with no fetch at the end of each epoch.
+_LEAST_SHARE_WITH_A_FETCH = 0.75
 # Above this many figures, the dataloader's windows keep only their slowest rank.
 _MOST_FIGURES_BY_RANK = 20_000
 
@@ -26,6 +28,12 @@ def counter_rates(account: Account, row: int) -> dict[str, float | None]:
     return rates
 
 
+def reuses_batches(account: Account) -> bool:
+    """Whether steps trained on batches that were not fetched for them, and so went uncounted."""
+    fetched = account.fact("batches")[account.taken] > 0
+    return bool(fetched.any() and fetched.mean() < _LEAST_SHARE_WITH_A_FETCH)
+
+
 def throughput(account: Account, rates: list[dict[str, float | None]]) -> dict[str, float | None]:
     """Of the whole job, from each rank's `counter_rates`. Null while a rank is missing."""
     run, steady = account.run, account.steady
@@ -35,7 +43,8 @@ def throughput(account: Account, rates: list[dict[str, float | None]]) -> dict[s
         return result
     sharing = run.header["environment"].get("ranks_per_replica") or 1
     samples = account.fact("samples")[:, steady].sum(1, dtype=np.float64)
-    result["samples_per_s"] = float((samples / seconds).sum()) / sharing or None
+    if not reuses_batches(account):
+        result["samples_per_s"] = float((samples / seconds).sum()) / sharing or None
     tokens, flops = ([rate.get(name) or 0.0 for rate in rates] for name in ("tokens", "flops"))
     result["tokens_per_s"] = sum(tokens) / sharing or None
     if peak_tflops := run.header["settings"].get("peak_tflops"):

@@ -164,6 +164,8 @@ def _notes(account: Account, host: Account, missing: list[int]) -> list[str]:
         notes.append(f"No steps were recorded: {_why_no_steps(host)}.")
     if missing:
         notes.append(f"There is no record of {name_ranks(missing)}, so no throughput either.")
+    if rates.reuses_batches(host):
+        notes.append("Many steps fetched no batch of their own, so samples a second are unknown.")
     device = run.header["environment"].get("device", "cpu")
     untimed = len(host.steps) - len(account.steps)
     if untimed > 0:

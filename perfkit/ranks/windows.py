@@ -140,6 +140,8 @@ class WindowPacker:
             step_us=sum(fields[phase] for phase in PHASES) - total(timed["validating_us"]),
             samples=total(host["samples"]) or math.nan,
         )
+        if not all(compress(host["batches"], kept)):  # Batches that are used again go uncounted.
+            fields["samples"] = math.nan
         if (batches := total(host["batches"])) and "data" in host:
             steps = zip(host["batches"], host["longest_fetch_us"], host["data"], strict=True)
             longest_us = [longest if count > 1 else us for count, longest, us in steps]

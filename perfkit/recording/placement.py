@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from perfkit.errors import PerfKitError
 from perfkit.runs import layout
 from perfkit.runs.layout import RunFolder
 
@@ -25,6 +26,12 @@ class Placement:
         #: Rank 0's choice, once it has been made (on rank 0) or has arrived (elsewhere).
         self.word: dict[str, Any] | None = None
         self.shares_disk = rank == 0
+
+    def check(self) -> None:
+        if self._chosen:
+            nearest = next(p for p in (self._chosen, *self._chosen.parents) if os.path.exists(p))
+            if not nearest.is_dir():
+                raise PerfKitError(f"dir: {nearest} is a file, and cannot hold the run folder")
 
     def folder(self, wait_s: float = 0.0) -> RunFolder | None:
         if wait_s:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -36,14 +37,31 @@ class Scope:
                 end()
 
     def __call__(self, function: F) -> F:
-        @functools.wraps(function)
+        """A coroutine or a generator is covered from its first line to its last, waits included."""
+
         def scoped(*args: Any, **kwargs: Any) -> Any:
             if is_tracing():
                 return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 
-        return cast(F, scoped)
+        # These interleave on one thread, so each call has a scope of its own.
+        async def scoped_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with Scope(self._begin, *self._arguments):
+                return await function(*args, **kwargs)
+
+        def scoped_generator(*args: Any, **kwargs: Any) -> Any:
+            with Scope(self._begin, *self._arguments):
+                return (yield from function(*args, **kwargs))
+
+        if inspect.isasyncgenfunction(function):
+            raise PerfKitError("an async generator cannot be decorated: use `with` inside it")
+        wrapper: Callable[..., Any] = scoped
+        if inspect.iscoroutinefunction(function):
+            wrapper = scoped_coroutine
+        elif inspect.isgeneratorfunction(function):
+            wrapper = scoped_generator
+        return cast(F, functools.wraps(function)(wrapper))
 
 
 def check_name(name: object) -> None:

@@ -8,6 +8,7 @@ import pickle
 import signal
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -176,7 +177,43 @@ def test_a_loop_with_no_loader(rig):
         rig.step(model, optimizer, torch.ones(2))
     report = rig.report()
     assert (report["steps"], report["throughput"]["samples_per_s"]) == (5, None)
-    assert any("No loader was prepared" in note for note in report["notes"])
+    assert any("No training batch came" in note for note in report["notes"])
+
+
+def test_training_batches_that_bypass_the_prepared_loader(rig):
+    (model, optimizer), loader = rig.model(), rig.loader()
+    with ThreadPoolExecutor(1) as prefetcher:
+        batches = prefetcher.submit(list, loader).result()
+    for batch in batches:
+        rig.step(model, optimizer, batch)
+    assert rig.counts() == (6, None)
+    assert any("No training batch came" in note for note in rig.report()["notes"])
+
+
+def test_batches_that_are_used_again_give_no_false_rate(rig):
+    model, optimizer = rig.model()
+    for batch in itertools.islice(itertools.cycle(rig.loader(3)), 30):
+        rig.step(model, optimizer, batch)
+    report = rig.report()
+    assert (report["steps"], report["throughput"]["samples_per_s"]) == (30, None)
+    assert any("fetched no batch" in note for note in report["notes"])
+
+
+def test_free_memory_in_and_between_epochs_loses_no_step(rig):
+    (model, optimizer), loader = rig.model(), rig.loader()
+    for _ in range(2):
+        for batch in loader:
+            rig.step(model, optimizer, batch)
+            rig.accelerator.free_memory()
+        rig.accelerator.free_memory()
+    reports = [summarise(read_run(rig.folder, attempt)) for attempt in (1, 2)]
+    assert [(report["steps"], report["notes"]) for report in reports] == [(6, [])] * 2
+
+
+def test_a_file_in_place_of_the_run_folder_stops_the_job(rig):
+    rig.folder.touch()
+    with pytest.raises(PerfKitError, match=r"dir: .*run is a file"):
+        iter(rig.loader())
 
 
 def test_an_optimizer_and_a_model_that_were_never_prepared(rig):

@@ -66,7 +66,7 @@ def test_a_loop_with_no_loader_of_fabrics(new_fabric):
         model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))
         train(fabric, model, optimizer, torch.ones(STEPS, 1, 4))
     assert report()["steps"] == STEPS
-    assert "No loader was set up" in str(report()["notes"])
+    assert "No training batch came" in str(report()["notes"])
 
 
 def test_each_launched_function_is_a_run_and_one_that_raises_is_failed(new_fabric):

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 
@@ -81,6 +82,22 @@ def test_one_timer_object_nests_and_serves_several_threads():
         for thread in threads:
             thread.join()
     assert timers.read("descent")["count"] == 15
+
+
+def test_coroutines_and_generators_are_timed_to_their_end():
+    with perfkit.EventTimers("cpu") as timers:
+
+        @timers.timer("coroutine")
+        async def coroutine():
+            await asyncio.sleep(0.02)
+
+        @timers.timer("generator")
+        def generator():
+            yield time.sleep(0.02)
+
+        asyncio.run(coroutine())
+        assert list(generator()) == [None]
+    assert timers.read("coroutine")["total_s"] > 0.015 < timers.read("generator")["total_s"]
 
 
 def test_percentiles_are_right_to_one_percent_after_a_round_trip():
