@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -21,6 +22,7 @@ from perfkit.session import Session
 from perfkit.settings import Settings
 
 # Not `reduce`: `self.log` keeps that function, and refuses a metric whose function has changed.
+# What `reduce` calls is wrapped instead.
 _COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
 
 
@@ -88,6 +90,8 @@ class Fit:
             wrap(epoch_loop, "_broadcast_sigterm_tensor", booking(CONTROL))
             for name in _COLLECTIVES:
                 wrap(trainer.strategy, name, booking(COLLECTIVES))
+            home = sys.modules.get(type(trainer.strategy).reduce.__module__)
+            wrap(home, "_sync_ddp_if_available", booking(COLLECTIVES))
             wrap(trainer.fit_loop, "on_advance_end", self._noting_end_of_data)
 
     def _booking_backward(self, function: Function) -> Function:

@@ -80,3 +80,12 @@ def load(record: RankRecord, name: str) -> float | None:
     lines = [line for line in record.of_kind("load") if name in line]
     seconds = sum(line["seconds"] for line in lines)
     return sum(line[name] for line in lines) / seconds if seconds else None
+
+
+def stuck_state(record: RankRecord) -> dict[str, Any] | None:
+    """The rank's last word on being stuck, unless it has moved on since."""
+    stuck = record.of_kind("stuck")
+    if not stuck or record.status == "finished":
+        return None
+    moved = record.of_kind("moved")
+    return None if moved and moved[-1]["spell"] >= stuck[-1]["spell"] else stuck[-1]

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from perfkit.cli._shared import JsonFlag, print_json, progress
+from perfkit.errors import PerfKitError
 
 
 def command(
     path: Annotated[
-        Path,
+        str,
         typer.Argument(help="A run folder, a Kineto trace, Ascend output, or a folder of those."),
     ],
     attempt: Annotated[
@@ -23,8 +24,10 @@ def command(
     from perfkit.output.text import plain_console
     from perfkit.output.traces import print_traces
 
+    if "://" in path:
+        raise PerfKitError(f"{path} is not local; download the traces first")
     with progress("Reading traces") as update:
-        summary = analyze_traces(path, update, attempt=attempt)
+        summary = analyze_traces(Path(path), update, attempt=attempt)
     if as_json:
         print_json(summary)
     else:

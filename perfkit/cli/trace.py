@@ -7,6 +7,9 @@ import typer
 from perfkit.cli._shared import JsonFlag, print_json
 from perfkit.errors import PerfKitError
 
+# A trace is held in the job's memory, and a window cannot be called off.
+_MOST_STEPS = 200
+
 
 def command(
     run: Annotated[str, typer.Argument(help="The folder of a job that is running.")],
@@ -26,14 +29,15 @@ def command(
     """Make a running job capture a trace window, on the same steps on every chosen rank."""
     from pathlib import Path
 
+    from perfkit.analysis.readings import stuck_state
     from perfkit.output.text import printable
     from perfkit.runs.layout import RunFolder
     from perfkit.runs.reader import read_run
     from perfkit.settings import TraceWindow
     from perfkit.tracing.requests import ask
 
-    if steps < 1:
-        raise PerfKitError(f"--steps: should be at least 1, got {steps}")
+    if not 1 <= steps <= _MOST_STEPS:
+        raise PerfKitError(f"--steps: should be at least 1 and at most {_MOST_STEPS}, got {steps}")
     if not timeout_s > 0:
         raise PerfKitError(f"--timeout-s: should be more than 0, got {timeout_s:g}")
     if "://" in run:
@@ -52,6 +56,11 @@ def command(
     record = read_run(run, ranks=[0])
     if (status := record.ranks[0].status) != "incomplete":
         raise PerfKitError(f"{record.path} is not running: it has {status}")
+    if stuck := stuck_state(record.ranks[0]):
+        raise PerfKitError(
+            f"the job has finished no step for {stuck['step_s']:.0f} s, so no window would open. "
+            f"See: perfkit report {record.path}"
+        )
     folder = RunFolder(Path(record.path).expanduser(), record.attempt)
     answer = ask(folder, {"steps": steps, **given}, timeout_s)
     if as_json:

@@ -105,6 +105,8 @@ def get_device(device: torch.device | str | None = None) -> Device:
         raise PerfKitError(
             f"{device!r} is not a device that torch knows here (for 'npu', import torch_npu first)"
         ) from error
+    if parsed.type == "meta":
+        raise PerfKitError("the meta device holds no data, so nothing can be timed or copied on it")
     return Device(parsed)
 
 

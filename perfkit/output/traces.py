@@ -40,7 +40,7 @@ def print_traces(summary: dict[str, Any], console: Console) -> None:
         lists = {"Top kernels": rank["top_kernels"]}
         if not rank["top_kernels"]:
             lists = {
-                "Named ranges": rank["top_ranges"],
+                "Named ranges, with their children": rank["top_ranges"],
                 "Top host operators, with their children": rank["top_host_ops"],
             }
         for heading, entries in lists.items():

@@ -28,10 +28,21 @@ class Progress:
     #: When the last step ended, and when a batch last moved without crossing a boundary.
     step_ended_ns: int = 0
     moved_ns: int = 0
-    #: True from the end of one pass over the data to the first batch of the next.
-    out_of_data: bool = False
+    #: How often the data has ended.
+    passes: int = 0
+    _out_of_data: bool = False
     #: Whether an error ended the run.
     failed: bool = False
+
+    @property
+    def out_of_data(self) -> bool:
+        """True from the end of one pass over the data to the first batch of the next."""
+        return self._out_of_data
+
+    @out_of_data.setter
+    def out_of_data(self, value: bool) -> None:
+        self.passes += value and not self._out_of_data
+        self._out_of_data = value
 
 
 class Watchdog(Part):
@@ -117,18 +128,22 @@ class Watchdog(Part):
             "where": locations.blame(frame),
             "collectives": collectives_issued(),
             "out_of_data": self._progress.out_of_data,
+            "passes": self._progress.passes,
         }
 
     def _say(self, state: dict[str, Any]) -> None:
         phase = state["phase"]
+        what = f"has {'been' if phase in SLOW_BY_NATURE else 'made no progress'} in {phase}"
         if state["out_of_data"] and phase == "other":
-            return  # Training may simply be over, in a script that never says so.
-        what = "has been" if phase in SLOW_BY_NATURE else "has made no progress"
+            # Training may simply be over, in a script that never says so.
+            if self._host.world_size == 1:
+                return
+            what = "has been outside the training loop"
         where = f", at {state['where']}" if state["where"] else ""
         folder = self._host.run_folder()
         more = f" See: perfkit report {folder.path}" if folder else ""
         line = (
-            f"perfkit: rank {self._host.rank} {what} in {phase} for {state['idle_s']:.0f} s "
+            f"perfkit: rank {self._host.rank} {what} for {state['idle_s']:.0f} s "
             f"(step {state['step']}{where}).{more}"
         )
         sys.stderr.write(printable(line) + "\n")

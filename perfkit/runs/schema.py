@@ -157,7 +157,12 @@ _KINDS = {
     "memory": _fields(steps=_list(_COUNT), bytes=_by_name(_list(_or_null(_COUNT)))),
     "stacks": _fields(rows=_list(cs.tuple_schema([_or_null(_COUNT), _TEXT, _TEXT, _AMOUNT]))),
     "stuck": _fields(
-        {"where": _or_null(_TEXT), "collectives": _or_null(_COUNT), "out_of_data": _FLAG},
+        {
+            "where": _or_null(_TEXT),
+            "collectives": _or_null(_COUNT),
+            "out_of_data": _FLAG,
+            "passes": _COUNT,
+        },
         spell=_COUNT,
         step=_COUNT,
         phase=_TEXT,

@@ -75,6 +75,8 @@ class Offloader:
         dst, src = checked
         if any(n > 1 and not stride for n, stride in zip(dst.shape, dst.stride(), strict=True)):
             raise PerfKitError("dst is an expanded tensor, whose elements share memory")
+        if dst.is_inference() and not torch.is_inference_mode_enabled():
+            raise PerfKitError("dst was made in inference mode, and cannot be written outside it")
         read = _range("src", src, src_offset, count)
         written = _range("dst", dst, dst_offset, read.stop - read.start)
 

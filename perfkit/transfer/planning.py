@@ -50,8 +50,10 @@ def plan_offload(
             h2d_gb_per_s = _recorded_rate(run) if h2d_gb_per_s is None else h2d_gb_per_s
         except (KeyError, TypeError, AttributeError) as error:
             raise PerfKitError(f"the record in {run.path} is damaged: {error!r}") from error
-    else:
+    elif isinstance(source, Iterable):
         modules, fixed_bytes = _checked(source), 0
+    else:
+        raise PerfKitError(f"source must be a run folder or a list of modules, not {source!r}")
     if h2d_gb_per_s is None:
         raise PerfKitError(
             "no h2d bandwidth was measured: give one in GB/s (--bandwidth), "

@@ -107,6 +107,36 @@ def a_collective_inside_forward_does_not_get_the_victim_blamed(folder):
 
 
 @check
+def sync_dist_in_training_step_is_split_too(folder):
+    import lightning
+
+    from lightning_perfkit import PerfKitCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = scenario.model()
+
+        def training_step(self, batch):
+            loss = scenario.loss(self.net(batch["x"]), batch)
+            self.log("loss", loss, sync_dist=True)
+            return loss
+
+        def configure_optimizers(self):
+            return scenario.optimizer(self.parameters())
+
+    scenario = on_rank(1, folder, "forward")
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
+    placing = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+    callback = PerfKitCallback(**scenario.settings)
+    trainer = lightning.Trainer(max_epochs=1, callbacks=callback, **placing, **quiet)
+    trainer.fit(Module(), scenario.loader())
+    dist.barrier()
+    assert causes(scenario.report())[0] == ("forward", [1])
+    assert seconds(scenario.report(), "wait")[0] == about(STEPS)
+
+
+@check
 def gather_and_barrier_are_split_too(folder):
     for name, collective in (
         ("gather", lambda accelerator: accelerator.gather(torch.ones(1))),

@@ -19,6 +19,7 @@ def rig():
     host = SimpleNamespace(
         settings=SimpleNamespace(hang_after_s=LIMIT_S),
         rank=3,
+        world_size=1,
         step=7,
         guarded=lambda part, function: function,
         write=lambda kind, **fields: lines.append({"kind": kind, **fields}),
@@ -59,6 +60,13 @@ def test_validation_batches_are_progress(rig, capsys):
         rig.progress.moved_ns = rig.clock()
     assert rig.lines and all(line["idle_s"] < LIMIT_S for line in rig.lines)
     assert not capsys.readouterr().err
+
+
+def test_a_rank_that_others_may_wait_for_says_where_it_is_between_epochs(rig, capsys):
+    rig.host.world_size, rig.progress.out_of_data = 4, True
+    rig.wait(LIMIT_S)
+    assert "has been outside the training loop for 300 s" in capsys.readouterr().err
+    assert rig.lines[0]["passes"] == 1
 
 
 def test_a_long_checkpoint_is_called_long_and_not_stuck(rig, capsys):
