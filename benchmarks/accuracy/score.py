@@ -10,6 +10,8 @@ def _named(cause, ranks):
 
 
 def _table(headings, rows):
+    if not rows:
+        return []
     return ["| " + " | ".join(row) + " |" for row in (headings, ["---"] * len(headings), *rows)]
 
 
@@ -59,4 +61,4 @@ def score(faults, healthy):
         if count
     ]
     lines += _table(["Measure", "Result", "Target", "Met"], rows)
-    return "\n".join(lines), all(row[-1] == "yes" for row in rows)
+    return "\n".join(lines).strip(), all(row[-1] == "yes" for row in rows)

@@ -166,3 +166,20 @@ def test_without_a_device_clock_a_phase_that_may_sync_is_not_blamed(report):
 def test_medians_that_rise_by_chance_are_no_growth(report):
     assert causes(report({"forward": lambda r, s: 600 * s + 9_000 * (s % 2)})) == [("forward", [])]
     assert causes(report({"forward": lambda r, s: 600 * s + 40_000 * (s % 2)})) == []
+
+
+@pytest.mark.parametrize(
+    ("us", "base_us", "pinned", "found"),
+    [
+        (9_900, 100_000, False, 0),
+        (10_100, 100_000, False, 1),
+        (9_900, 100_000, True, 1),
+        (7_200, 42_800, False, 0),
+        (7_800, 42_200, False, 1),
+    ],
+)
+def test_receiving_batches_from_workers_is_allowed_for(report, us, base_us, pinned, found):
+    run = report(
+        {"data": us}, {"forward": base_us}, lines=[loader(num_workers=1, pin_memory=pinned)]
+    )
+    assert causes(run) == [("data", [])] * found

@@ -22,6 +22,10 @@ _DEVICE_UPDATE_US_A_PARAMETER = (0.0005, 0.0001)
 _UPDATE_FIXED_US = 4_000
 # An update of ordinary speed is a finding too, once it outweighs all the rest of the step.
 _DOMINANT_SHARE = 0.5
+# With no pinning thread, the training thread itself receives each batch from a worker. That takes
+# some milliseconds however many workers there are, so a wait this short is allowed a larger share.
+_HAND_OVER_US = 10_000
+_HAND_OVER_SHARE = 0.15
 # Ranks that pause on different steps lose more than any one spends. Beyond this, that is said.
 _OUT_OF_STEP_RATIO = 1.25
 # A graph is compiled again for its first change of shape, and for evaluation. More is a habit.
@@ -59,7 +63,7 @@ def _overhead(replay: Replay, phase: str) -> Finding | None:
         gains_us[-1] += tail_us
         us = us.copy()
         us[:, -1] += tail_us
-    if not replay.matters(gains_us, ALLOWED_SHARE[phase]):
+    if not replay.matters(gains_us, _allowed_share(replay, phase)):
         return None
     if not limits.recurs(replay, phase, removed_us):
         return None
@@ -78,6 +82,14 @@ def _overhead(replay: Replay, phase: str) -> Finding | None:
             f"{replay.share(gains_us):.0%} of the time."
         )
     return finding
+
+
+def _allowed_share(replay: Replay, phase: str) -> float:
+    loader = blame.slowest_loader(replay, 0) if phase == "data" else {}
+    receives = loader.get("num_workers") and not loader.get("pin_memory")
+    if receives and replay.mean(replay.work_us[phase]).mean() < _HAND_OVER_US:
+        return _HAND_OVER_SHARE
+    return ALLOWED_SHARE[phase]
 
 
 def _needless_update_us(replay: Replay) -> Values | None:
