@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from perfkit.errors import PerfKitError, PerfKitWarning
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 T = TypeVar("T")
 

@@ -46,6 +46,7 @@ def summarise(run: Run, account: Account | None = None) -> dict[str, Any]:
         "dataloader": rates.dataloader(host),
         "h2d_gb_per_s": rates.h2d_gb_per_s(account),
         "findings": [finding.as_json() for finding in diagnosis.findings],
+        "blind_spots": diagnosis.blind_spots,
         "events": diagnosis.events,
         "ranks": ranks,
         "traces": describe_windows({r.rank: r.of_kind("trace") for r in run.ranks}),

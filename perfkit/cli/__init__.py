@@ -12,7 +12,7 @@ import sys
 import typer
 
 from perfkit.errors import PerfKitError
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 _BAD_INPUT = 2
 

@@ -21,8 +21,8 @@ def command(
 ) -> None:
     """Show compute, communication, idle time and top kernels in traces, by rank and step."""
     from perfkit.analysis.traces import analyze_traces
-    from perfkit.output.text import plain_console
     from perfkit.output.traces import print_traces
+    from perfkit.text import plain_console
 
     if "://" in path:
         raise PerfKitError(f"{path} is not local; download the traces first")

@@ -33,7 +33,7 @@ def command(
 
     from perfkit.devices.groups import backend_for, claim_device
     from perfkit.output.bandwidth import render_bandwidth
-    from perfkit.output.text import plain_console
+    from perfkit.text import plain_console
     from perfkit.transfer.bandwidth import measure_bandwidth
 
     claimed = claim_device(device, _from_launcher("LOCAL_RANK"))

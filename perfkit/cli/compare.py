@@ -28,8 +28,8 @@ def command(
     """Show what changed from run A to run B: phase by phase, in settings and in environment."""
     from perfkit.analysis.compare import compare
     from perfkit.output.comparison import print_comparison
-    from perfkit.output.text import plain_console
     from perfkit.runs.reader import read_run
+    from perfkit.text import plain_console
 
     if max_slowdown is not None and not 0 <= max_slowdown < math.inf:
         raise PerfKitError(f"--max-slowdown must be a percentage from 0 up, not {max_slowdown:g}")

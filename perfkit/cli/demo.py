@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Train a small model, find its bottleneck, apply the advice and measure the gain."""
     from perfkit.demo.narration import Narrator
-    from perfkit.output.text import plain_console
+    from perfkit.text import plain_console
 
     if steps is not None and steps < 1:
         raise PerfKitError(f"--steps must be at least 1, got {steps}")

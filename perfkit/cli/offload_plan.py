@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Say which weights can leave the device, and what that costs a forward pass."""
     from perfkit.output.offload_plan import render_plan
-    from perfkit.output.text import plain_console
+    from perfkit.text import plain_console
     from perfkit.transfer.planning import plan_offload
 
     rate = None if bandwidth is None else _gb_per_s(bandwidth)

@@ -37,8 +37,8 @@ def command(
     from perfkit.analysis.account import Account
     from perfkit.analysis.summary import summarise
     from perfkit.output.terminal import print_line, print_report
-    from perfkit.output.text import plain_console
     from perfkit.runs.reader import read_run
+    from perfkit.text import plain_console
 
     console, errors = plain_console(), plain_console(sys.stderr)
     if output:

@@ -30,10 +30,10 @@ def command(
     from pathlib import Path
 
     from perfkit.analysis.readings import stuck_state
-    from perfkit.output.text import printable
     from perfkit.runs.layout import RunFolder
     from perfkit.runs.reader import read_run
     from perfkit.settings import TraceWindow
+    from perfkit.text import printable
     from perfkit.tracing.requests import ask
 
     if not 1 <= steps <= _MOST_STEPS:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from perfkit.analysis.words import duration
 from perfkit.demo.remedy import Remedy
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 # A prediction is meant to be this close. A wider gap is pointed out.
 _CLOSE_SHARE = 0.10

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from perfkit.output.text import printable
+from perfkit.text import printable
 from perfkit.transfer.sizes import format_bytes
 
 

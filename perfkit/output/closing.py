@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perfkit.guard import Guard
-from perfkit.output.text import plain_console
 from perfkit.recording.part import Host, Part
 from perfkit.recording.worker import Worker
+from perfkit.text import plain_console
 
 if TYPE_CHECKING:
     from perfkit.analysis.account import Account

@@ -48,6 +48,8 @@ def verdict(summary: Summary) -> str:
         return f"Too few steps to judge: findings need {LEAST_STEPS} after the warm-up."
     if summary["missing_ranks"]:
         return "Nothing stands out on the ranks that left a record, but the cause may be elsewhere."
+    if summary["blind_spots"]:
+        return f"No phase stands out, but {', and '.join(summary['blind_spots'])}."
     return HEALTHY
 
 

@@ -9,7 +9,7 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 
 def text(words: str, style: str = "") -> Text:

@@ -14,7 +14,7 @@ from perfkit.output import rows
 from perfkit.output.bandwidth import render_bandwidth
 from perfkit.output.rows import Summary
 from perfkit.output.screen import Tidy, encodable, grid, table, text
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 _MOST_FINDINGS = 5
 _MOST_TIMERS = 12

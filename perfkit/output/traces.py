@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 _STEP_COLUMNS = {
     "compute_us": "Compute",

@@ -49,7 +49,10 @@ class Resources:
         if last or (step != self._sampled_step and now_s > self._due_s):
             self._sampled_step, self._due_s = step, now_s + self._apart_s
             self._apart_s = min(self._apart_s * 1.02, _MOST_APART_S)
-            self.latest_bytes = {"host": self._process.memory_info().rss, **self._device_bytes}
+            memory = self._process.memory_info()
+            # Without mapped files, or reading a memory-mapped dataset would look like a leak.
+            host_bytes = memory.rss - getattr(memory, "shared", 0)
+            self.latest_bytes = {"host": host_bytes, **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
         if last or self._load is None or now_s > self._load[0] + self._load_every_s:
             self._sample_load()

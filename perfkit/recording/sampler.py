@@ -15,11 +15,13 @@ from perfkit.recording.tape import COMPILE, IN_VALIDATION, VALIDATION, Tape
 
 # A sample takes the GIL for some tens of microseconds, so 20 a second cost about 0.1%.
 _PERIOD_S = 0.05
+# By then a phase that matters has its samples, and fewer will do.
+_SETTLED_AFTER_S, _SETTLED_PERIOD_S = 15.0, 0.15
 _LONG_STEP_PERIOD_S = 0.01
 # A step is long at twice the usual time. After a second the usual rate has seen enough of it.
 _LONG_STEP_RATIO = 2.0
 _LONG_STEP_WATCHED_S = 1.0
-_WRITE_EVERY_S = 5.0
+_WRITE_EVERY_S = {False: 5.0, True: 20.0}  # By whether the run has settled.
 _MOST_SAMPLES = 5_000
 
 # The tape, the time, the line, the seconds that it stands for, and whether a compile was running.
@@ -42,7 +44,7 @@ class Sampler:
         self._callers = callers
         self._random = random.Random()  # The global generator belongs to the user.
         self._samples: list[_Sample] = []
-        self._sampled_ns = self._written_ns = ledger.clock_ns()
+        self._started_ns = self._sampled_ns = self._written_ns = ledger.clock_ns()
         self._long_s = _LONG_STEP_WATCHED_S
         self._recent_steps: object = None
 
@@ -57,13 +59,15 @@ class Sampler:
                 _outside_dynamo(frame) if compiling else frame, self._callers
             ):
                 self._samples.append((tape, now_ns, where, stands_for_s, compiling))
-        if now_ns > self._written_ns + _WRITE_EVERY_S * 1e9:
-            self.write()
         overdue_s = (now_ns - tape.times_ns[0]) / 1e9 - self._long_step_s()
+        settled = now_ns > self._started_ns + _SETTLED_AFTER_S * 1e9
+        if now_ns > self._written_ns + _WRITE_EVERY_S[settled] * 1e9:
+            self.write()
+        period_s = _SETTLED_PERIOD_S if settled else _PERIOD_S
         if 0 < overdue_s < _LONG_STEP_WATCHED_S and not ledger.label & IN_VALIDATION:
-            return _LONG_STEP_PERIOD_S
+            return min(max(_LONG_STEP_PERIOD_S, overdue_s / 2), period_s)
         # Uneven, so that samples do not keep landing on the same part of the step.
-        return _PERIOD_S * self._random.uniform(0.5, 1.5)
+        return period_s * self._random.uniform(0.5, 1.5)
 
     def _long_step_s(self) -> float:
         recent = self._host.recent_steps

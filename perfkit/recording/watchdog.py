@@ -7,7 +7,6 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from perfkit.output.text import printable
 from perfkit.phases import SLOW_BY_NATURE
 from perfkit.recording import locations
 from perfkit.recording.collectives import collectives_issued
@@ -15,6 +14,7 @@ from perfkit.recording.ledger import Ledger
 from perfkit.recording.part import Host, Part
 from perfkit.recording.pauses import Pauses
 from perfkit.recording.sampler import Sampler
+from perfkit.text import printable
 
 # A stuck rank says so again this often, as a share of `hang_after_s`, so that one that has gone
 # silent stands out.

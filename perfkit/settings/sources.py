@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from perfkit.errors import PerfKitError
-from perfkit.output.text import printable
 from perfkit.settings import environment, files, mindspeed, values
 from perfkit.settings.model import Settings, merge
+from perfkit.text import printable
 
 BLOCK_KEY = "perfkit"
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from perfkit.analysis.traces import analyze_traces
 from perfkit.analysis.traces.intervals import covered_ns
 from perfkit.errors import PerfKitError
-from perfkit.output.text import plain_console
 from perfkit.output.traces import print_traces
+from perfkit.text import plain_console
 from tests.rigs.processes import run_cli
 
 

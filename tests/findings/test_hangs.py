@@ -87,6 +87,17 @@ def test_a_rank_that_ran_out_of_data_is_named_whether_it_waits_or_has_left(job):
         assert only(run)["ranks"] == [1] and "out of data after 100 steps" in only(run)["message"]
 
 
+def test_a_rank_stuck_at_an_epochs_end_has_not_run_out_of_data(job):
+    in_a_hook = stuck("callbacks", 100, step=99, out_of_data=True, passes=1)
+    finding = only(job(in_a_hook, stuck(passes=1)))
+    assert finding["ranks"] == [0] and "stuck in callbacks" in finding["message"]
+
+
+def test_a_rank_that_others_wait_for_between_epochs_gets_a_note(job):
+    run = job(stuck("other", 100, out_of_data=True), stuck(out_of_data=True))
+    assert any("Rank 0 has been outside the training loop" in note for note in run["notes"])
+
+
 @pytest.mark.parametrize("step", [99, 100])
 def test_but_not_if_its_peer_is_stuck_in_the_same_last_step(job, step):
     finding = only(job(stuck("callbacks", 100, step=step), stuck(out_of_data=True)))

@@ -6,8 +6,8 @@ from rich.cells import cell_len
 
 from perfkit.analysis.summary import summarise
 from perfkit.output.terminal import print_report
-from perfkit.output.text import plain_console
 from perfkit.runs.reader import read_run
+from perfkit.text import plain_console
 from tests.rigs.records import HEALTHY_US, write_run
 
 

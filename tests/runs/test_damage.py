@@ -14,8 +14,8 @@ from perfkit.errors import PerfKitError
 from perfkit.output.comparison import print_comparison
 from perfkit.output.page import render_page
 from perfkit.output.terminal import print_report
-from perfkit.output.text import plain_console
 from perfkit.runs.reader import read_run
+from perfkit.text import plain_console
 from tests.rigs.records import HEALTHY_US, write_run
 
 pytestmark = pytest.mark.filterwarnings("error")

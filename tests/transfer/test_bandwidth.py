@@ -14,7 +14,7 @@ import torch
 from perfkit.cli import main
 from perfkit.errors import PerfKitError
 from perfkit.output.bandwidth import render_bandwidth
-from perfkit.output.text import plain_console
+from perfkit.text import plain_console
 from perfkit.transfer import bandwidth
 from perfkit.transfer.bandwidth import measure_bandwidth
 from perfkit.transfer.probes import Probe

@@ -15,6 +15,8 @@ from perfkit.analysis.findings.replay import Replay
 
 # Fewer steady steps than this say nothing about what is usual.
 LEAST_STEPS = 5
+# Other processes that take this much of the training thread's time slow every phase alike.
+_MOSTLY_QUEUED = 0.25
 # When ranks fight over cores, these are its symptoms.
 _CAUSED_BY_THREADS = ("imbalance", "comm", "stall", "forward", "backward", "optimizer", "other")
 
@@ -24,6 +26,8 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     events: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: What kept the rules from seeing everything, so that no finding does not mean healthy.
+    blind_spots: list[str] = field(default_factory=list)
 
 
 def diagnose(account: Account, host: Account) -> Diagnosis:
@@ -38,6 +42,11 @@ def diagnose(account: Account, host: Account) -> Diagnosis:
         for rule in (uneven.stragglers, overheads.growth, uneven.imbalance, overheads.find):
             slow += rule(replay)
         crowded = threads.find(account.run)
+        if replay.opaque:
+            phases = " and ".join(replay.opaque)
+            result.blind_spots.append(f"a slow rank could hide behind the collectives in {phases}")
+        if (queued := threads.queued_share(account.run.ranks) or 0) >= _MOSTLY_QUEUED:
+            result.blind_spots.append(f"training waited for a free core {queued:.0%} of the time")
         if crowded:
             slow = [finding for finding in slow if finding.cause not in _CAUSED_BY_THREADS]
         slow.sort(key=lambda finding: -(finding.lost_s or 0))

@@ -43,6 +43,8 @@ def where(
         line = None if is_lost_at_epoch_starts(replay, rows) else loader.get("where")
     elif phase not in _NO_LINE and _host_is_responsible(replay, phase, rows):
         line = _sampled_line(replay, slot, rows, lost_us / 1e6, steps)
+        if line is None and phase == "data" and not is_lost_at_epoch_starts(replay, rows):
+            line = loader.get("where")  # Short bursts of Python never let the sampler in.
     owner = slot.partition("/")[2]
     return f"{owner} ({line})" if owner and line else owner or line
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from perfkit.analysis.findings.finding import Finding
+from perfkit.analysis.readings import stuck_state
 from perfkit.analysis.words import duration, name_ranks
 from perfkit.phases import SLOW_BY_NATURE
 from perfkit.runs.record import RankRecord, Run
@@ -19,7 +20,7 @@ _SEE_STACKS = "Every thread's stack is in the `stuck` lines of the rank's record
 def find(run: Run, notes: list[str]) -> list[Finding]:
     """At most one finding. A long wait that is not a hang is added to `notes`."""
     limit_s = run.header["settings"].get("hang_after_s") or 0
-    states = {record.rank: state for record in run.ranks if (state := _state(record))}
+    states = {record.rank: state for record in run.ranks if (state := stuck_state(record))}
     hung = {rank: state for rank, state in states.items() if state["idle_s"] >= limit_s}
     if not hung:
         return []
@@ -35,7 +36,15 @@ def find(run: Run, notes: list[str]) -> list[Finding]:
                 f"Rank {rank} has been in {state['phase']} for {duration(seconds)}{waiting}."
             )
             return []
-    if _training_is_over(hung):
+    if _may_be_over(hung):
+        away = [rank for rank, state in hung.items() if state["phase"] == "other"]
+        if waiting := _waiting(hung, away):
+            state = hung[away[0]]
+            at = f", at {state['where']}" if state.get("where") else ""
+            notes.append(
+                f"Rank {away[0]} has been outside the training loop for "
+                f"{duration(state['idle_s'])}{at}{waiting}. Unless training is over, this is a hang."
+            )
         return []
 
     reached = {r.rank: int(r.host.steps[-1]) + 1 if len(r.host.steps) else 0 for r in run.ranks}
@@ -54,7 +63,7 @@ def find(run: Run, notes: list[str]) -> list[Finding]:
     return [_stuck(hung, run.world_size, unheard=sorted({*silent, *unrecorded}))]
 
 
-def _training_is_over(hung: dict[int, State]) -> bool:
+def _may_be_over(hung: dict[int, State]) -> bool:
     """In a script that does not say so: it is doing something else, and its peers may wait."""
     phases = {state["phase"] for state in hung.values()}
     return all(s.get("out_of_data") for s in hung.values()) and phases - {"comm"} == {"other"}
@@ -68,6 +77,9 @@ def _left_early(hung: dict[int, State]) -> list[int]:
         return []
     first = min(dry.values(), key=lambda state: state["step"])
 
+    if "passes" in first and all(state.get("passes", 0) >= first["passes"] for state in others):
+        return []  # They reached the end of the same pass, and have gone on to the next.
+
     def is_behind(state: State) -> bool:
         if state["step"] != first["step"]:
             return bool(state["step"] < first["step"])
@@ -75,15 +87,6 @@ def _left_early(hung: dict[int, State]) -> list[int]:
         return bool(state["phase"] != "comm" and issued < first_issued)
 
     return [] if any(map(is_behind, others)) else list(dry)
-
-
-def _state(record: RankRecord) -> State | None:
-    """The rank's last word on being stuck, unless it has moved on since."""
-    stuck = record.of_kind("stuck")
-    if not stuck or record.status == "finished":
-        return None
-    moved = record.of_kind("moved")
-    return None if moved and moved[-1]["spell"] >= stuck[-1]["spell"] else stuck[-1]
 
 
 def _waiting(hung: dict[int, State], culprits: list[int]) -> str:

@@ -121,11 +121,14 @@ def _finding(replay: Replay, stalls: list[Event], gains_us: Values) -> Finding:
     rows = [all_ranks.index(rank) for rank in ranks or all_ranks]
     steps = {event["step"] for event in stalls if event["phase"] == phase}
     up_to, mostly = "up to " * (len(stalls) > 1), "mostly " * (len(by_phase) > 1)
+    where = None
+    if ranks or phase not in replay.opaque:  # Otherwise the line may well be a victim's.
+        where = blame.where(replay, phase, rows, phase_ms * 1e3 / len(rows), steps)
     return replay.priced(
         gains_us,
         cause="stall",
         ranks=ranks,
-        where=blame.where(replay, phase, rows, phase_ms * 1e3 / len(rows), steps),
+        where=where,
         message=(
             f"{name_ranks(ranks) if ranks else 'the run'} stalled in {counted(len(stalls), 'step')}"
             f", for {up_to}{duration(worst['excess_ms'] / 1e3)} (step {worst['step']}), "

@@ -16,7 +16,7 @@ from perfkit.analysis.account import Account
 from perfkit.output import rows
 from perfkit.output.page import charts, tables
 from perfkit.output.rows import Summary
-from perfkit.output.text import printable
+from perfkit.text import printable
 
 __all__ = ["page_name", "render_page"]
 
