@@ -24,6 +24,12 @@ from perfkit.settings import Settings
 # Not `reduce`: `self.log` keeps that function, and refuses a metric whose function has changed.
 # What `reduce` calls is wrapped instead.
 _COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
+_IDLE_HOOKS = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 
 
 class CoarsePhases:
@@ -56,6 +62,7 @@ class Fit:
         self.session = session
         self.coarse: CoarsePhases | None = None
         self._trainer = trainer
+        self._ours = ours
         self._recorder = session.recorder
         self._global_step = trainer.global_step
         self._in_batch = self._fetched = self._checked = False
@@ -166,8 +173,12 @@ class Fit:
 
     def _check_actions(self) -> None:
         self._checked = True
-        seen = self._actions.slots_seen
-        if "forward" not in seen:
+        if "forward" in self._actions.slots_seen:
+            # Lightning skips a hook that is not callable, which saves microseconds for each.
+            for callback in self._ours:
+                for hook in _IDLE_HOOKS:
+                    self.session.patches.set(callback, hook, None)
+        else:
             self.coarse = CoarsePhases(self._recorder)
             self.session.note(
                 "This release of Lightning names its profiler actions differently, so phases are "

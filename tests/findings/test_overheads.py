@@ -27,7 +27,7 @@ def test_a_phase_is_a_finding_beyond_its_share(report, phase, share, ranks):
 def test_a_finding_reads_as_a_sentence(report):
     lines = [loader(), load(idle=14), stacks([None, "data", "dataset.py:88 in __getitem__", 6.0])]
     finding = only(report({"data": on(70_000, [1])}, ranks=2, lines=lines[:2]))
-    assert finding["where"] is None
+    assert finding["where"] == loader()["where"]  # With no sample, the dataset is all we know.
     finding = only(report({"data": on(70_000, [1])}, ranks=2, lines=lambda r: lines[: 2 + r]))
     assert finding == {
         "cause": "data",

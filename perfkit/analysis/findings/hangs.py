@@ -43,7 +43,8 @@ def find(run: Run, notes: list[str]) -> list[Finding]:
             at = f", at {state['where']}" if state.get("where") else ""
             notes.append(
                 f"Rank {away[0]} has been outside the training loop for "
-                f"{duration(state['idle_s'])}{at}{waiting}. Unless training is over, this is a hang."
+                f"{duration(state['idle_s'])}{at}{waiting}. "
+                "Unless training is over, this is a hang."
             )
         return []
 
