@@ -122,7 +122,7 @@ def _phases(before: dict[str, float] | None, after: dict[str, float] | None) -> 
             "a_ms": before[phase],
             "b_ms": after[phase],
             "change_ms": after[phase] - before[phase],
-            "change_percent": _percent(before[phase], after[phase]),
+            "change_percent": _percent(round(before[phase], 2) and before[phase], after[phase]),
         }
         for phase in PHASES
         if before[phase] or after[phase]

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from perfkit.recording import locations
 
 _DEEPEST = 4
+# Datasets of torch's and Accelerate's that only hold the user's.
+_WRAPPERS = ("Subset", "ConcatDataset", "IterableDatasetShard")
 
 
 def count_samples(batch: Any, depth: int = 0) -> int:
@@ -55,12 +57,13 @@ def describe_loader(loader: Any) -> dict[str, Any]:
     """The settings that advice is drawn from."""
     if not isinstance(loader, DataLoader):
         return {"class": type(loader).__name__}
-    dataset = loader.dataset
-    # Accelerate's shard of an iterable dataset wraps the user's, as a Subset does.
-    while isinstance(dataset, Subset) or type(dataset).__name__ == "IterableDatasetShard":
-        dataset = dataset.dataset  # type: ignore[attr-defined]
+    dataset: Any = loader.dataset
+    while type(dataset).__name__ in _WRAPPERS:
+        dataset = dataset.datasets[0] if hasattr(dataset, "datasets") else dataset.dataset
     iterable = isinstance(dataset, IterableDataset)
-    sampler = loader.batch_sampler
+    sampler, collate = loader.batch_sampler, loader.collate_fn
+    fetch = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
+    suspects = fetch, collate if hasattr(collate, "__code__") else type(collate).__call__
     return {
         "class": type(loader).__name__,
         "dataset": type(dataset).__name__,
@@ -71,7 +74,5 @@ def describe_loader(loader: Any) -> dict[str, Any]:
         "persistent_workers": loader.persistent_workers,
         "prefetch_factor": loader.prefetch_factor,
         # With workers, the slow line runs in another process, where no sample can see it.
-        "where": locations.definition(
-            getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
-        ),
+        "where": " or ".join(filter(None, map(locations.definition, suspects))) or None,
     }

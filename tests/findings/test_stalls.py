@@ -74,3 +74,9 @@ def test_only_the_longest_events_are_kept_and_all_are_priced(report):
     run = report({"other": lambda r, s: (s % 20 == 15) * (5e5 + s)}, steps=5_000)
     assert [event["step"] for event in run["events"]] == list(range(1_015, 5_000, 20))
     assert "in 250 steps" in only(run)["message"]
+
+
+@pytest.mark.parametrize("steps", [range(7, 100, 8), range(4, 100, 5), range(40, 55)])
+def test_stalls_are_found_however_frequent(report, steps):
+    run = report({"forward": on(1e6, steps=list(steps))})
+    assert (causes(run), only(run)["lost_s"]) == ([("stall", [])], len(steps))

@@ -32,7 +32,7 @@ FOR_RECOMPILES = (
     "fixed ones, or let that size be dynamic."
 )
 _FIXED = {
-    "validation": "Validate less often, or on fewer batches.",
+    "validation": "Validate less often or on fewer batches, or speed up its loader.",
     "checkpoint": "Save less often, to a faster disk, or in the background.",
     "logging": "Log less often, or have the logger buffer its writes and flush in the background.",
     "callbacks": "Run that work less often, or move it off the training thread.",
@@ -115,6 +115,7 @@ def _gc(records: Sequence[RankRecord]) -> str:
     advice = "Call `gc.freeze()` after set-up, so that collections skip long-lived objects."
     if _environment(records[0]).get("gc_frozen"):
         advice = "Keep fewer Python objects alive: hold data in arrays, not in lists of objects."
+    advice += " If your own code calls `gc.collect()`, call it less often."
     if len(records) > 1:
         advice += " Collections that are made on the same steps on every rank overlap."
     return advice
@@ -137,7 +138,7 @@ def _other_owners(replay: Replay, phase: str, rows: Sequence[int]) -> str:
     totals_us = blame.slot_totals_us(replay, phase, rows)
     total_us = sum(totals_us.values())
     return "".join(
-        f" {owner} takes {totals_us[slot] / total_us:.0%} of that time."
+        f" {owner} takes {totals_us[slot] / total_us:.0%} of that time, and of that gain."
         for slot in sorted(totals_us, key=totals_us.__getitem__, reverse=True)[1:]
         if (owner := slot.partition("/")[2]) and totals_us[slot] > _MENTIONED_SHARE * total_us
     )
@@ -178,6 +179,11 @@ def _data(replay: Replay, rows: Sequence[int], on_some_ranks: bool) -> str:
             "The workers keep up but for a few slow batches: a larger `prefetch_factor` lets them "
             "work further ahead."
         )
+    elif not workers and _RARE_RATIO * waits <= len(replay.steps):
+        advice = (
+            "Most of it is in a few slow batches, which workers hide only as far as they are "
+            "ahead: find those samples, and make them cheaper."
+        )
     else:
         advice = _workers(replay, rows, loader)
     if on_some_ranks:
@@ -215,6 +221,11 @@ def _workers(replay: Replay, rows: Sequence[int], loader: dict[str, Any]) -> str
         f"`num_workers` is {workers} and {counted(free, 'core')} {'is' if free == 1 else 'are'} "
         f"idle: set `num_workers={suggested}`."
     )
+    if needed > suggested:
+        advice += (
+            f" That gains only a part: it takes {needed} workers to hide it all, and those help "
+            "only if loading waits for a disk or the network."
+        )
     if loader.get("iterable") and workers < 2 <= suggested:
         advice += " Each worker of an iterable dataset must read its own part, or samples repeat."
     return advice

@@ -20,6 +20,9 @@ from perfkit.runs.record import Values
 _LONG_RATIO = 2.0
 _LONG_US = 20_000
 _SPREADS = 6.0
+# Where a tenth of the steps or more are long on every rank, the spread is that of the middle fifth.
+_OFTEN_RATIO = 3.0
+_MIDDLE_SPREADS = 30.0
 # Stalls are a finding at this share of the run, and at more than any host's odd hiccup.
 _LEAST_SHARE = 0.08
 _LEAST_US = 150_000
@@ -43,7 +46,8 @@ def find(replay: Replay) -> tuple[list[Event], list[Finding]]:
     limit_us = median_us + np.maximum(
         np.maximum((_LONG_RATIO - 1) * median_us, _LONG_US), _SPREADS * (p90_us - median_us)
     )
-    over_us = np.where(own_us > limit_us, own_us - median_us, 0)
+    is_long = (own_us > limit_us) | _often_long(replay.least(own_us))
+    over_us = np.where(is_long, np.maximum(own_us - median_us, 0), 0)
     columns = np.flatnonzero(over_us.any(0))
     if not len(columns):
         return [], []
@@ -85,6 +89,14 @@ def find(replay: Replay) -> tuple[list[Event], list[Finding]]:
         findings.append(_finding(replay, [e for e in events if e["cause"] == "stall"], gains_us))
     longest = sorted(events, key=lambda event: -event["excess_ms"])[:_MOST_EVENTS]
     return sorted(longest, key=lambda event: event["step"]), findings
+
+
+def _often_long(us: Values) -> Any:
+    """Steps that stand far above an otherwise even run, and are so many as to pass for spread."""
+    low_us, median_us, high_us = np.percentile(us, [40, 50, 60])
+    over_us = max((_OFTEN_RATIO - 1) * median_us, _LONG_US, _MIDDLE_SPREADS * (high_us - low_us))
+    is_long = us > median_us + over_us
+    return is_long & (is_long.mean() >= 0.1)
 
 
 def _percentiles(us: Values, replay: Replay, percents: list[int]) -> Values:

@@ -121,17 +121,17 @@ def _phases(summary: Summary, account: Account, columns: Columns) -> Chart:
     seen = {event["phase"] for event in summary["events"]}
     seen.update(p for p, ms in by_phase.items() if (ms > _LEAST_VISIBLE_SHARE * total_ms).any())
     chart.legend = [(phase, phase) for phase in by_phase if phase in seen]
-    marks = dict.fromkeys(np.flatnonzero(total_ms > top).tolist(), ("cut", ""))
+    marks = [(x, "cut", "") for x in np.flatnonzero(total_ms > top).tolist()]
     events = defaultdict(list)
     for event in sorted(summary["events"], key=lambda event: -event["excess_ms"]):
         events[int(columns.of(event["step"]))].append(event)
     for x, here in events.items():
-        marks[x] = "event", here[0]["phase"]
+        marks.append((x, "event", here[0]["phase"]))
         tips[x] += [
             (e["phase"], f"long step {e['step']:,}", rows.describe_event(e, len(account.ranks)))
             for e in here[:_MOST_EVENTS_IN_A_TIP]
         ]
-    chart.marks = [Label(100 * (x + 0.5) / len(columns), *mark) for x, mark in marks.items()]
+    chart.marks = [Label(100 * (x + 0.5) / len(columns), *mark) for x, *mark in marks]
     if any(finding["cause"] == "hang" for finding in summary["findings"]):
         chart.rules = [Label(100, "hang", "hang")]
     return chart
