@@ -1,12 +1,5 @@
-"""What a report costs on large records. From the repository's root:
+"""Writes synthetic records, and times the report on them. `benchmarks.overhead` calls this."""
 
-    python -m benchmarks.report_scale
-
-Each figure is that of a whole `perfkit report --html` process, start-up included. Times are CPU
-seconds, which other work on the machine disturbs less than it does the wall clock.
-"""
-
-import argparse
 import os
 import subprocess
 import sys
@@ -70,27 +63,17 @@ def run(*args):
     )
 
 
-def main(sizes=SIZES):
-    print(f"{'ranks':>6}{'steps':>11}{'kind':>7}{'record MB':>11}", end="")
-    print(f"{'CPU s':>8}{'peak MB':>9}{'page MB':>9}")
-    for ranks, steps, kind in sizes:
-        with tempfile.TemporaryDirectory() as name:
-            # In a child: Linux counts a parent's memory in the peak of the children that follow.
-            run("-m", "benchmarks.report_scale", "--write", name, ranks, steps, kind)
-            record_bytes = sum(file.stat().st_size for file in Path(name).iterdir())
-            page = Path(name) / "page.html"
-            cpu_s, peak_bytes = run("-m", "perfkit", "report", name, "--output", page)
-            print(
-                f"{ranks:>6,}{steps:>11,}{kind:>7}{record_bytes / 1e6:>11.1f}{cpu_s:>8.2f}"
-                f"{peak_bytes / 1e6:>9,.0f}{page.stat().st_size / 1e6:>9.2f}",
-                flush=True,
-            )
+def measure(ranks, steps, kind):
+    """The record's MB, the report's CPU seconds and peak MB, and the page's MB."""
+    with tempfile.TemporaryDirectory() as name:
+        # In a child: Linux counts a parent's memory in the peak of the children that follow.
+        run("-m", "benchmarks.report_scale", name, ranks, steps, kind)
+        record_bytes = sum(file.stat().st_size for file in Path(name).iterdir())
+        page = Path(name) / "page.html"
+        cpu_s, peak_bytes = run("-m", "perfkit", "report", name, "--output", page)
+        return record_bytes / 1e6, cpu_s, peak_bytes / 1e6, page.stat().st_size / 1e6
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="What a report costs on large records.")
-    parser.add_argument("--write", nargs=4, metavar=("FOLDER", "RANKS", "STEPS", "KIND"))
-    if write := parser.parse_args().write:
-        write_record(Path(write[0]), int(write[1]), int(write[2]), write[3])
-    else:
-        main()
+    folder, ranks, steps, kind = sys.argv[1:]
+    write_record(Path(folder), int(ranks), int(steps), kind)

@@ -36,12 +36,20 @@ def record(folder, rank=0, forward_s=0.5, probe=True, calls=(3, 3, 3, 3), shared
         for row, count in zip(rows, (calls[0], *calls), strict=True)
     }
     probes = [
-        {"kind": "h2d", "pinned": pinned, "size_bytes": size_bytes, "gb_per_s": gb_per_s}
+        {"kind": "h2d", "pinned": pinned, "size_bytes": size_bytes, "repeats": 3, "slow_ranks": []}
+        | dict.fromkeys(("gb_per_s", "min_gb_per_s", "max_gb_per_s"), gb_per_s)
+        | {"bus_gb_per_s": None, "ranks": [{"gb_per_s": gb_per_s}] * 2}
         for pinned, size_bytes, gb_per_s in ((True, 1, 0.1), (True, GB, 1.0), (False, GB, 0.3))
     ]
     lines = {
         "header": {"format": FORMAT, "world_size": 2, "settings": {}, "environment": {}},
-        "bandwidth": {"probes": probes if probe else []},
+        "bandwidth": {
+            "world_size": 2,
+            "ranks": [{"host": "node0", "device": "cuda:0", "device_name": None}] * 2,
+            "probes": probes if probe else [],
+            "skipped": [],
+            "notes": [],
+        },
         "modules": {"modules": rows, "model_bytes": 5 * GB},
         "timers": {"timers": timers},
     }
