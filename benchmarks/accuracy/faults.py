@@ -84,7 +84,7 @@ class Fault:
         options = {"batches": STEPS, **self.options}
         scenario = Scenario(folder, world_size=self.world_size, **options)
         here = faulty and (rank in culprits or not culprits)
-        kind = "matmul" if self.world_size <= _MOST_RANKS_THAT_COMPUTE else "sleep"
+        kind = "matmul by the clock" if self.world_size <= _MOST_RANKS_THAT_COMPUTE else "sleep"
         with contextlib.ExitStack() as undo:
             trial = Trial(scenario, rank, seed, faulty, here, culprits, ms, kind, undo)
             for place, base_ms in BASE_MS.items():

@@ -50,5 +50,11 @@ def do(kind, ms):
     if kind == "sleep":
         time.sleep(ms / 1e3)
         return
+    if kind == "matmul by the clock":
+        # It holds a core, but its length does not drift with the core's speed between two runs.
+        end_s = time.perf_counter() + ms / 1e3
+        while time.perf_counter() < end_s:
+            REAL["matmul"]()
+        return
     for _ in range(round(ms / call_ms()[kind])):
         REAL[kind]()
