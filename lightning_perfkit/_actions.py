@@ -10,7 +10,9 @@ from typing import Any, cast
 from torch.compiler import is_dynamo_compiling
 
 from perfkit.recording import dynamo
+from perfkit.recording.ledger import Ledger
 from perfkit.recording.patches import Function
+from perfkit.recording.tape import DATA
 from perfkit.session import Session
 
 _ACTION = re.compile(r"\[(\w+)\](.*)\.(\w+)", re.DOTALL)
@@ -36,14 +38,24 @@ _NOTHING = cast(AbstractContextManager[None], _Nothing())
 
 
 class _Span:
-    def __init__(self, label: int, open_: Callable[[int], Any], close: Callable[[int], Any]):
-        self.label, self.open, self.close = label, open_, close
+    def __init__(self, label: int, ledger: Ledger) -> None:
+        self.label, self.ledger = label, ledger
 
     def __enter__(self) -> None:
-        self.open(self.label)
+        self.ledger.open(self.label)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.close(self.label)
+        self.ledger.close(self.label)
+
+
+class _Fetch(_Span):
+    def __init__(self, ledger: Ledger, on_fetch: Callable[[], Any]) -> None:
+        super().__init__(DATA, ledger)
+        self.on_fetch = on_fetch
+
+    def __enter__(self) -> None:
+        self.on_fetch()
+        self.ledger.open(DATA)
 
 
 class Actions:
@@ -65,7 +77,7 @@ class Actions:
         session.patches.wrap(profiler, "stop", self._stopping)
         if type(profiler).__name__ == "PassThroughProfiler":
             session.patches.wrap(profiler, "profile", self._profiling)
-        dynamo.never_compile(_Span.__enter__, _Span.__exit__, nor_callees=True)
+        dynamo.never_compile(_Span.__enter__, _Span.__exit__, _Fetch.__enter__, nor_callees=True)
 
     def _span(self, action: str) -> AbstractContextManager[None]:
         span = self._spans.get(action)
@@ -108,15 +120,9 @@ class Actions:
         if slot is None:
             return None
         self.slots_seen.add(slot)
-        ledger = self._ledger
-        open_ = ledger.open
         if action.endswith("train_dataloader_next"):
-
-            def open_(label: int) -> None:
-                self._on_fetch()
-                ledger.open(label)
-
-        return _Span(ledger.slots.label(slot), open_, ledger.close)
+            return _Fetch(self._ledger, self._on_fetch)
+        return _Span(self._ledger.slots.label(slot), self._ledger)
 
     def _slot_for(self, action: str) -> str | None:
         match = _ACTION.fullmatch(action)

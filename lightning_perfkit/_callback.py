@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
@@ -53,9 +54,11 @@ class RecordingCallback(Callback):
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None}
+        state = {**vars(self), "_fit": None}
+        state.pop("state_key", None)  # A copy needs a key of its own.
+        return state
 
-    @property
+    @cached_property
     def state_key(self) -> str:
         # With two base classes, Lightning takes this callback for one with state, and would refuse
         # a second of the same key. It has none, so the key reaches no checkpoint.

@@ -9,6 +9,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -179,26 +180,26 @@ class Loop:
             register_optimizer_step_post_hook(after).remove,
         ]
 
-    def _is_ours(self) -> bool:
-        """False on other threads, and where the user has already said that this is validation."""
-        return get_ident() == self._ledger.thread and not self._ledger.label & IN_VALIDATION
+    # These leave alone other threads, and what the user has already called validation. Each checks
+    # that for itself, since a step pays for every call.
 
     def _on_fetch(self, this: _Pass) -> bool:
-        if not self._is_ours():
+        ledger = self._ledger
+        if get_ident() != ledger.thread or ledger.label & IN_VALIDATION:
             if self._recorder.on_training_thread:
                 self._recorder.moved()
             return False
         if self._undecided or self._pass_without_backward:
             self._settle()
         self._next_batch()
-        self._ledger.open(DATA)
+        ledger.open(DATA)
         if self._undecided_from is None:
-            self._undecided_from = self._ledger.position
+            self._undecided_from = ledger.position
         if this.start is None:
-            this.start = self._ledger.position
+            this.start = ledger.position
             self._open_passes += 1
             self._recorder.progress.out_of_data = False
-        if not torch.is_grad_enabled():
+        if not is_grad_enabled():
             self._forward = max(self._forward, _EVALUATING)
         return True
 
@@ -209,7 +210,8 @@ class Loop:
         self._undecided.append((this, batches.count_samples(batch), size_bytes))
 
     def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
-        if this.start is None or not self._is_ours():
+        ledger = self._ledger
+        if this.start is None or get_ident() != ledger.thread or ledger.label & IN_VALIDATION:
             return
         self._open_passes -= 1
         self._recorder.progress.out_of_data = not self._open_passes
@@ -217,8 +219,8 @@ class Loop:
             if not self._undecided:  # The fetch that found the end belongs to the training pass.
                 self._undecided_from = None
         elif this.batches and (exhausted or self._forward != _NO_FORWARD):
-            self._ledger.cross(self._ledger.label)
-            self._pass_without_backward = (this.start, self._ledger.position)
+            ledger.cross(ledger.label)
+            self._pass_without_backward = (this.start, ledger.position)
             if self._forward == _EVALUATING or not any(p is this for p, _, _ in self._undecided):
                 self._settle()
 
@@ -247,31 +249,30 @@ class Loop:
         self._forward = _NO_FORWARD
 
     def _on_forward(self, model: torch.nn.Module) -> int:
-        label = FORWARD
-        if self._is_ours():
-            if torch.is_grad_enabled() and model.training:
+        ledger, label = self._ledger, FORWARD
+        if get_ident() == ledger.thread and not ledger.label & IN_VALIDATION:
+            if is_grad_enabled() and model.training:
                 self._forward = _LEARNING
                 self._trained_models.add(id(model))
             elif self._undecided:
                 self._forward = max(self._forward, _EVALUATING)
-            elif id(model) in self._trained_models and not (
-                model.training or torch.is_grad_enabled()
-            ):
+            elif id(model) in self._trained_models and not (model.training or is_grad_enabled()):
                 label = VALIDATION  # Evaluation on data that came from no loader of ours.
                 self._recorder.moved()
-            if self._recorder.step_is_done and torch.is_grad_enabled():
+            if self._recorder.step_is_done and is_grad_enabled():
                 self._end_step_without_fetch()
-        self._ledger.open(label)
+        ledger.open(label)
         return label
 
     def _on_backward(self) -> None:
-        ours = self._is_ours()
+        ledger = self._ledger
+        ours = get_ident() == ledger.thread and not ledger.label & IN_VALIDATION
         if ours and self._recorder.step_is_done:
             self._end_step_without_fetch()
-        self._ledger.open(BACKWARD)
+        ledger.open(BACKWARD)
         if ours:
             if self._forward == _NO_FORWARD and self._arrived:
-                self._ledger.book_other_as(FORWARD, self._arrived, self._ledger.position)
+                ledger.book_other_as(FORWARD, self._arrived, ledger.position)
                 self._session.note(
                     "No prepared model was called directly, so `forward` is all the time between "
                     "a batch's arrival and backward."
@@ -279,7 +280,8 @@ class Loop:
             self._credit_training()
 
     def _on_update(self, optimizer: int) -> None:
-        if self._is_ours():
+        ledger = self._ledger
+        if get_ident() == ledger.thread and not ledger.label & IN_VALIDATION:
             if optimizer in self._updated and (
                 not self._has_trained_on_a_fetch or len(self._optimizers) == 1
             ):
@@ -287,7 +289,7 @@ class Loop:
             self._updated.add(optimizer)
             if self._undecided:  # The loop called `backward` on the loss itself.
                 self._credit_training()
-        self._ledger.open(OPTIMIZER)
+        ledger.open(OPTIMIZER)
 
     def _credit_training(self) -> None:
         self._backwards += 1
@@ -297,7 +299,8 @@ class Loop:
             tape.samples += samples
             tape.batch_bytes += size_bytes
             if not this.has_trained:
-                this.has_trained = tape.starts_epoch = self._has_trained_on_a_fetch = True
+                this.has_trained = self._has_trained_on_a_fetch = True
+                tape.starts_epoch = True
                 if this.loader not in self._described:
                     self._described.add(this.loader)
                     self._session.write("loader", **batches.describe_loader(this.loader))

@@ -36,7 +36,7 @@ from perfkit.recording.recorder import LEDGER, Recorder
 from perfkit.recording.resources import Resources
 from perfkit.recording.scope import Scope
 from perfkit.recording.scribe import Scribe
-from perfkit.recording.tape import IN_VALIDATION, OTHER, Tape
+from perfkit.recording.tape import IN_VALIDATION, OTHER
 from perfkit.recording.watchdog import Watchdog
 from perfkit.recording.worker import Worker
 from perfkit.runs.layout import FORMAT, RunFolder
@@ -107,9 +107,9 @@ class Session:
             guard=guard,
             every_n=settings.every_n,
         )
-        self._scribe_worker = Worker(self._scribe, guard)
         self._parts: list[Part] = []
-        self._workers: dict[Part, Worker] = {self._scribe: self._scribe_worker}
+        self._workers: dict[Part, Worker] = {self._scribe: Worker(self._scribe, guard)}
+        self._scribe.wake = self._workers[self._scribe].wake
         self._report = ClosingReport(self, self._journal) if job.rank == 0 else None
         #: Adapters call this just before they close `backward`.
         self.after_backward: Callable[..., Any] | None = None
@@ -144,7 +144,8 @@ class Session:
         parts: list[Part] = [pauses, watchdog]
         if self.world_size > 1:
             parts.append(CollectiveProbe(self))
-        if ddp_models := replicated(self.models):
+        # A launcher gets even a lone rank wrapped in DDP, which then has nobody to talk to.
+        if self.world_size > 1 and (ddp_models := replicated(self.models)):
             gradients = GradientWatch(self, ledger, ddp_models)
             self.after_backward = self.guarded(gradients.name, gradients.after_backward)
             parts.append(gradients)
@@ -182,7 +183,7 @@ class Session:
         self.write("start", startup_s=round(since_s or environment.process_age_s(), 3))
         instruments.active = self.recorder
         sample_memory = self.guarded("device memory", self._resources.sample_device)
-        self.recorder.start(self.job.first_step, self._deliver, sample_memory)
+        self.recorder.start(self.job.first_step, self._scribe.add, sample_memory)
         self._each("begin", self.job.first_step)
 
     def _write_header(self) -> None:
@@ -214,12 +215,6 @@ class Session:
     def _each(self, method: str, *args: Any) -> None:
         for part in self._parts:
             self.guard.run(part.name, getattr(part, method), *args)
-
-    def _deliver(self, tape: Tape, clock: str) -> bool:
-        window_ended = self._scribe.add(tape, clock)
-        if window_ended:
-            self._scribe_worker.wake()
-        return window_ended
 
     def _publish(self, packets: dict[int, windows.Packet]) -> None:
         if self.rank == 0 and any(_overrides(part, "on_window") for part in self._parts):

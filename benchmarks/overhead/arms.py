@@ -40,7 +40,8 @@ def child_environment() -> dict[str, str]:
     """Every tool at its defaults, whatever the shell has set, and nothing sent off the machine."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("PERFKIT", "TRACEML"))}
     return kept | {
-        "PYTHONPATH": str(rival.ROOT),
+        # The same in every arm: Accelerate searches the path in each step, at 10 µs a folder.
+        "PYTHONPATH": os.pathsep.join(map(str, (rival.ROOT, rival.INSTALL))),
         "PYTHONHASHSEED": "0",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -64,7 +65,6 @@ class Arm:
         self._listener.listen()
         environment = child_environment() | {SPEC_VARIABLE: json.dumps(dataclasses.asdict(spec))}
         if spec.arm == "traceml":
-            environment["PYTHONPATH"] += os.pathsep + str(rival.INSTALL)
             command = rival.launcher(free_port(), free_port())
         else:
             command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]

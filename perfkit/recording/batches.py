@@ -13,14 +13,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from perfkit.recording import locations
 
 _DEEPEST = 4
+_ARRAYS = (torch.Tensor, np.ndarray)
 # Datasets of torch's and Accelerate's that only hold the user's.
 _WRAPPERS = ("Subset", "ConcatDataset", "IterableDatasetShard")
 
 
 def count_samples(batch: Any, depth: int = 0) -> int:
     """The first dimension of the batch's first array, or 0 if that cannot be told."""
-    if isinstance(batch, (torch.Tensor, np.ndarray)):
-        return batch.shape[0] if batch.ndim else 0
+    if isinstance(batch, _ARRAYS):
+        shape = batch.shape
+        return shape[0] if shape else 0
     if isinstance(batch, (list, tuple)):
         if batch and isinstance(batch[0], (str, bytes, int, float)):
             return len(batch) if isinstance(batch, list) else _first_count(batch, depth)

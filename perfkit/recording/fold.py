@@ -7,7 +7,9 @@ changes hands costs the training thread more than these sums do.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, count, groupby, repeat
 from operator import add, attrgetter, sub
 
 from perfkit.phases import DISPATCH
@@ -18,6 +20,12 @@ from perfkit.runs.block import Block
 # slightly faster than that keeps the drift from building up as a backlog that is not there.
 _DRIFT = 1e-4
 
+_SHAPE = attrgetter("labels", "ends_step")
+_ENDS_STEP, _PAUSES, _TIMES_NS = map(attrgetter, ("ends_step", "pauses", "times_ns"))
+
+# By label, the nanoseconds of each step, and last of the one that has not ended.
+_Columns = dict[int, list[int]]
+
 
 class Fold:
     """Folds one clock's tapes, in order. It carries an unfinished step over to the next call."""
@@ -27,35 +35,47 @@ class Fold:
         self._clock = clock
         self._in_a_fetch = (DATA, H2D, slots.label(DISPATCH))
         #: Nanoseconds by label, of the step that has not ended yet.
-        self._row: list[int] = []
+        self._unfinished: dict[int, int] = {}
         self._backlog_ns = 0
 
     def __call__(self, tapes: Sequence[Tape]) -> Block | None:
         """The steps that end in `tapes`, which must follow one another without a gap."""
-        width = 2 * len(self._slots.names)
-        row = self._row + [0] * (width - len(self._row))
-        rows, ended = [], []
-        for tape in tapes:
-            spent_ns = list(map(sub, tape.times_ns[1:], tape.times_ns))
-            backlog_ns = None
-            if self._clock == "device":
-                host_ns, spent_ns = spent_ns, [round(ms * 1e6) for ms in tape.device_ms]
-                backlog_ns = self._backlog(spent_ns, host_ns)
-            for label, ns in zip(tape.labels, spent_ns, strict=True):
-                row[label] += ns
-            if tape.pauses:
-                _carve(row, tape, spent_ns, backlog_ns)
-            if tape.ends_step:
-                rows.append(row)
-                ended.append(tape)
-                row = [0] * width
-        self._row = row
-        return self._block(rows, ended) if rows else None
+        ended = list(filter(_ENDS_STEP, tapes))
+        columns: _Columns = defaultdict(([0] * (len(ended) + 1)).copy)
+        for label, ns in self._unfinished.items():
+            columns[label][0] = ns
+        row = 0
+        # Steps mostly cross the same boundaries, and those that do are added up a column at a time.
+        for (labels, ends_step), group in groupby(tapes, _SHAPE):
+            alike = list(group)
+            for batch in [alike] if ends_step else [[tape] for tape in alike]:
+                rows = slice(row, row + len(batch))
+                spent_ns = self._spent_ns(batch, columns, row)
+                for label, column_ns in zip(labels, spent_ns, strict=True):
+                    column = columns[label]
+                    column[rows] = map(add, column[rows], column_ns)
+                row += ends_step * len(batch)
+        self._unfinished = {label: ns for label, column in columns.items() if (ns := column.pop())}
+        return self._block(columns, ended) if ended else None
 
-    def _block(self, rows: list[list[int]], tapes: list[Tape]) -> Block:
+    def _spent_ns(self, tapes: list[Tape], columns: _Columns, row: int) -> Iterable[Iterable[int]]:
+        """Each segment's length in each of `tapes`. On the way, this books their pauses."""
+        if self._clock == "host":
+            for index in compress(count(), map(_PAUSES, tapes)):
+                _carve(columns, row + index, tapes[index], _host_ns(tapes[index]), None)
+            edges = list(zip(*map(_TIMES_NS, tapes), strict=True))
+            return map(map, repeat(sub), edges[1:], edges)
+        by_tape = [[round(ms * 1e6) for ms in tape.device_ms] for tape in tapes]
+        for index, (tape, device_ns) in enumerate(zip(tapes, by_tape, strict=True)):
+            backlog_ns = self._backlog(device_ns, _host_ns(tape))
+            if tape.pauses:
+                _carve(columns, row + index, tape, device_ns.copy(), backlog_ns)
+        return zip(*by_tape, strict=True)
+
+    def _block(self, columns: _Columns, tapes: list[Tape]) -> Block:
         us: dict[str, list[int]] = {}
-        validating_us = [0] * len(rows)
-        for label, column_ns in enumerate(zip(*rows, strict=True)):
+        validating_us = [0] * len(tapes)
+        for label, column_ns in sorted(columns.items()):
             if any(column_ns):
                 column, slot = [(ns + 500) // 1000 for ns in column_ns], self._slots.name(label)
                 us[slot] = list(map(add, us[slot], column)) if slot in us else column
@@ -68,12 +88,14 @@ class Fold:
             if "data" in us and max(facts["batches"]) > 1:
                 longest_us = map(self._longest_fetch_us, tapes)
                 facts["longest_fetch_us"] = list(map(min, longest_us, us["data"]))
-        return Block(self._clock, tapes[0].step, len(rows), us, facts)
+        return Block(self._clock, tapes[0].step, len(tapes), us, facts)
 
     def unfinished_us(self) -> dict[str, int]:
         """The time since the last step that ended, by slot."""
-        by_slot = zip(self._slots.names, map(add, self._row[::2], self._row[1::2]), strict=False)
-        return {slot: (ns + 500) // 1000 for slot, ns in by_slot if ns >= 500}
+        by_slot: dict[str, int] = defaultdict(int)
+        for label, ns in sorted(self._unfinished.items()):
+            by_slot[self._slots.name(label)] += ns
+        return {slot: (ns + 500) // 1000 for slot, ns in by_slot.items() if ns >= 500}
 
     def _backlog(self, device_ns: list[int], host_ns: list[int]) -> list[int]:
         """How far the device is behind the host as each segment starts."""
@@ -97,7 +119,13 @@ class Fold:
         return (longest_ns + 500) // 1000
 
 
-def _carve(row: list[int], tape: Tape, spent_ns: list[int], backlog_ns: list[int] | None) -> None:
+def _host_ns(tape: Tape) -> list[int]:
+    return list(map(sub, tape.times_ns[1:], tape.times_ns))
+
+
+def _carve(
+    columns: _Columns, row: int, tape: Tape, spent_ns: list[int], backlog_ns: list[int] | None
+) -> None:
     """Move each pause's time from the segments that it overlaps to its own label.
 
     On the device clock a pause costs nothing while the device still works off its backlog.
@@ -110,8 +138,8 @@ def _carve(row: list[int], tape: Tape, spent_ns: list[int], backlog_ns: list[int
             overlap_ns = min(end_ns, times_ns[index + 1]) - max(start_ns, idle_from_ns)
             if (taken_ns := min(overlap_ns, spent_ns[index])) > 0:
                 spent_ns[index] -= taken_ns
-                row[tape.labels[index]] -= taken_ns
-                row[label | tape.labels[index] & IN_VALIDATION] += taken_ns
+                columns[tape.labels[index]][row] -= taken_ns
+                columns[label | tape.labels[index] & IN_VALIDATION][row] += taken_ns
             index += 1
 
 

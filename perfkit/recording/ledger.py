@@ -23,6 +23,8 @@ _MOST_PAUSES = 100_000
 
 #: A segment, as its tape and its index there.
 Position = tuple[Tape, int]
+# An open phase: its label, the label to go back to, and the open phase around it.
+_Open = tuple[int, int, "_Open | None"]
 
 
 class Ledger:
@@ -50,8 +52,7 @@ class Ledger:
         self.tape = Tape(0, OTHER, 0)
         #: The label of the segment under way.
         self.label = OTHER
-        #: What was opened, and the label to go back to. The first entry is never closed.
-        self._stack = [(-1, OTHER)]
+        self._innermost: _Open | None = None
         self._mark: tuple[int, Any] | None = None
 
     def start(self, step: int) -> None:
@@ -67,39 +68,52 @@ class Ledger:
         if get_ident() != self.thread:
             return
         outer = self.label
-        self._stack.append((label, outer))
+        self._innermost = (label, outer, self._innermost)
         if outer & IN_VALIDATION:
             label = outer if label <= FORWARD else label | IN_VALIDATION
         if label != outer:
-            self.cross(label)
+            # `cross`, spelt out here and in `close`, since a step pays for a dozen of these.
+            tape, clock_ns = self.tape, self.clock_ns
+            tape.times_ns.append(clock_ns())
+            tape.labels.append(label)
+            self.label = label
+            if self.stamp or self.phase_listeners:
+                self._announce()
 
     def close(self, label: int) -> None:
         """End the innermost phase with this label, and any left open inside it."""
         if get_ident() != self.thread:
             return
-        stack = self._stack
-        opened, outer = stack[-1]
-        if opened == label:
-            del stack[-1]
-        elif depths := [depth for depth, entry in enumerate(stack) if entry[0] == label]:
-            outer = stack[depths[-1]][1]
-            del stack[depths[-1] :]
+        innermost: _Open | None = self._innermost
+        while innermost:
+            opened, outer, innermost = innermost
+            if opened == label:
+                break
         else:
             return
+        self._innermost = innermost
         if outer != self.label:
-            self.cross(outer)
+            tape, clock_ns = self.tape, self.clock_ns
+            tape.times_ns.append(clock_ns())
+            tape.labels.append(outer)
+            self.label = outer
+            if self.stamp or self.phase_listeners:
+                self._announce()
 
     def cross(self, label: int) -> None:
         """Begin a new segment. With the current label, what came before can be rebooked alone."""
+        self.tape.times_ns.append(self.clock_ns())
+        self.tape.labels.append(label)
+        self.label = label
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tell the device and the listeners of the boundary that was just crossed."""
         try:
-            tape = self.tape
-            tape.times_ns.append(self.clock_ns())
-            tape.labels.append(label)
-            self.label = label
             if self.stamp:
-                tape.events.append(self.stamp())
+                self.tape.events.append(self.stamp())
             if self.phase_listeners:
-                phase = self.slots.phase(label)
+                phase = self.slots.phase(self.label)
                 for listener in self.phase_listeners:
                     listener(phase)
         except Exception as error:  # noqa: BLE001
@@ -146,14 +160,18 @@ class Ledger:
     def cut(self, *, ends_step: bool) -> Tape:
         """Close the tape at this moment and go on with a new one."""
         tape = self.tape
-        tape.times_ns.append(self.clock_ns())
+        now_ns = self.clock_ns()
+        tape.times_ns.append(now_ns)
         if self.stamp:
             tape.events.append(self.stamp())
-        self.tape = Tape(tape.step + ends_step, self.label, tape.times_ns[-1])
+        self.tape = Tape(tape.step + ends_step, self.label, now_ns)
         if not ends_step:
             for fact in Tape.FACTS:
                 setattr(self.tape, fact, getattr(tape, fact))
-        return self._closed(tape, ends_step)
+        if self.pauses:
+            self._take_pauses(tape)
+        tape.ends_step, tape.closed = ends_step, True
+        return tape
 
     def stop(self, *, ends_step: bool, at_last_boundary: bool) -> Tape:
         """Close the last tape, now or where the last phase ended."""
@@ -170,15 +188,12 @@ class Ledger:
             tape.times_ns.append(tape.times_ns[-1] if idle else self.clock_ns())
             if self.stamp:
                 tape.events.append(None if idle else self.stamp())
-        return self._closed(tape, ends_step)
-
-    def _closed(self, tape: Tape, ends_step: bool) -> Tape:
-        pauses = self.pauses
-        if pauses:
-            taken: list[Pause] = []
-            while pauses and pauses[0][0] < tape.times_ns[-1]:
-                taken.append(pauses.popleft())
-            tape.pauses = taken
-        tape.ends_step = ends_step
-        tape.closed = True
+        self._take_pauses(tape)
+        tape.ends_step, tape.closed = ends_step, True
         return tape
+
+    def _take_pauses(self, tape: Tape) -> None:
+        taken: list[Pause] = []
+        while self.pauses and self.pauses[0][0] < tape.times_ns[-1]:
+            taken.append(self.pauses.popleft())
+        tape.pauses = taken

@@ -101,7 +101,7 @@ class Host(Protocol):
         """`(step, host seconds)` of the latest few hundred steps, oldest first.
 
         Validation and the steps left out of the statistics are not in it. It is brought up to date
-        once a window, and at least every 5 s.
+        in place, once a window and at least every 5 s: copy or slice it before going through it.
         """
 
     @property

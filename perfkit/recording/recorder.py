@@ -24,6 +24,7 @@ from perfkit.recording.watchdog import Progress
 LEDGER = "the ledger"
 DEVICE_CLOCK = "the device clock"
 METER = "timers and counters"
+_BATCH_SIZES = "batch sizes"
 
 # A step with more segments than this, such as one with a long validation, goes out in pieces.
 _LONGEST_TAPE = 2_000
@@ -35,7 +36,10 @@ _LAST_POLL_S = 2.0
 
 
 class Recorder:
-    """What adapters talk to. Each public callable is guarded, and idle once the run has stopped."""
+    """What adapters talk to. It is idle once the run has stopped.
+
+    Callers of `next_batch` and `moved` must be under the `LEDGER` guard; the rest guards itself.
+    """
 
     def __init__(
         self, device: Device, guard: Guard, clock_ns: Callable[[], int] = time.perf_counter_ns
@@ -56,8 +60,6 @@ class Recorder:
         #: Set by the adapter once the step's update is done; the next batch then ends the step.
         self.step_is_done = False
 
-        self.next_batch = guard.wrap(LEDGER, self._next_batch)
-        self.saw_batch = guard.wrap("batch sizes", self._saw_batch)
         self.count = guard.wrap(METER, self._count)
         self.begin_timer = guard.wrap(METER, self._begin_timer)
         self._end_timer = guard.wrap(METER, self._end_timer_now)
@@ -121,14 +123,19 @@ class Recorder:
         self.open(label)
         return partial(self.close, label)
 
-    def _saw_batch(self, batch: Any) -> None:
+    def saw_batch(self, batch: Any) -> None:
+        if _BATCH_SIZES in self._guard.off:
+            return
         tape = self.ledger.tape
         tape.batches += 1
-        tape.samples += batches.count_samples(batch)
-        if self.on_accelerator:
-            tape.batch_bytes += batches.count_bytes(batch)
+        try:
+            tape.samples += batches.count_samples(batch)
+            if self.on_accelerator:
+                tape.batch_bytes += batches.count_bytes(batch)
+        except Exception as error:  # noqa: BLE001
+            self._guard.fail(_BATCH_SIZES, error)
 
-    def _next_batch(self) -> None:
+    def next_batch(self) -> None:
         """A batch is about to be fetched, which ends the step if its update is done."""
         ledger = self.ledger
         if get_ident() != ledger.thread:
@@ -137,10 +144,12 @@ class Recorder:
             self.step_is_done = False
             tape = ledger.cut(ends_step=True)
             self.progress.step_ended_ns = tape.times_ns[-1]
-            self._hand_over(tape)
+            window_ended = self._deliver(tape, "host")
+            if self.on_accelerator:
+                self._tend_device(tape, window_ended)
             step, off = tape.step + 1, self._guard.off
             for part, listener in self.step_listeners:
-                if part not in off:
+                if not off or part not in off:
                     try:
                         listener(step)
                     except Exception as error:  # noqa: BLE001
@@ -152,12 +161,12 @@ class Recorder:
         """A batch has gone by, perhaps with no boundary crossed: that is not a hang."""
         self.progress.moved_ns = self.ledger.clock_ns()
         if len(self.ledger.tape.labels) > _LONGEST_TAPE or self.meter.unread > _LONGEST_TAPE:
-            self._hand_over(self.ledger.cut(ends_step=False))
+            tape = self.ledger.cut(ends_step=False)
+            self._deliver(tape, "host")
+            if self.on_accelerator:
+                self._tend_device(tape, window_ended=False)
 
-    def _hand_over(self, tape: Tape) -> None:
-        window_ended = self._deliver(tape, "host")
-        if not self.on_accelerator:
-            return
+    def _tend_device(self, tape: Tape, window_ended: bool) -> None:
         if self._device_clock:
             self._guard.run(DEVICE_CLOCK, self._device_clock.add, tape)
         if self._device.is_capturing():

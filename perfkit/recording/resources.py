@@ -15,7 +15,7 @@ from perfkit.recording.part import Host
 # Soon at first, so that a report on a job that has just started can give advice.
 _FIRST_LOAD_S, _LOAD_EVERY_S = 4.0, 60.0
 # Windows shorter than this share a sample. It grows, as a short run needs its samples close.
-_LEAST_APART_S, _MOST_APART_S = 0.05, 0.4
+_LEAST_APART_S, _MOST_APART_S = 0.05, 1.0
 
 
 def usable_cores() -> list[int]:

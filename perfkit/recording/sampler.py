@@ -46,7 +46,7 @@ class Sampler:
         self._samples: list[_Sample] = []
         self._started_ns = self._sampled_ns = self._written_ns = ledger.clock_ns()
         self._long_s = _LONG_STEP_WATCHED_S
-        self._recent_steps: object = None
+        self._latest_step: object = None
 
     def sample(self) -> float:
         """Take one sample, and give the seconds until the next."""
@@ -71,8 +71,8 @@ class Sampler:
 
     def _long_step_s(self) -> float:
         recent = self._host.recent_steps
-        if recent and recent is not self._recent_steps:
-            self._recent_steps = recent
+        if recent and recent[-1] is not self._latest_step:
+            self._latest_step = recent[-1]
             lengths_s = sorted(seconds for _, seconds in recent[-21:])
             self._long_s = _LONG_STEP_RATIO * lengths_s[len(lengths_s) // 2]
         return self._long_s

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import sub
 from typing import Protocol
 
@@ -27,7 +27,7 @@ _MEMORY_EVERY_S = 30.0
 _MOST_TAPES = 30_000
 _RECENT_STEPS = 512
 # Very short windows are published a few together, which costs far less than one by one.
-_SEND_EVERY_S = 0.2
+_SEND_EVERY_S = 1.0
 
 _READINGS = "writing timers and counters"
 _RESOURCES = "memory and load"
@@ -70,7 +70,9 @@ class Scribe(Part):
         self._sent_s = self._memory_due_s = 0.0
         self._has_steps = False
         self.left_out: set[int] = set()
-        self.recent_steps: tuple[tuple[int, float], ...] = ()
+        self.recent_steps: list[tuple[int, float]] = []
+        #: Has the scribe's thread tick now.
+        self.wake: Callable[[], None] = lambda: None
         #: Set before `close`: the fields of the last line.
         self.ending: dict[str, str | None] = {}
 
@@ -83,6 +85,7 @@ class Scribe(Part):
             self._journal.dropped[f"steps on the {clock} clock"] += tape.ends_step
         if tape.ends_step and (tape.step + 1) % self._every_n == 0:
             self._blocks_are_due = True
+            self.wake()
             return True
         return False
 
@@ -167,10 +170,11 @@ class Scribe(Part):
         if block.clock == "host":
             total_us = map(sum, zip(*block.us.values(), strict=True))
             step_s = [us / 1e6 for us in map(sub, total_us, block.facts["validating_us"])]
-            recent = tuple(zip(steps, step_s, strict=False))
+            recent = list(zip(steps, step_s, strict=False))
             if self.left_out:
-                recent = tuple(row for row in recent if row[0] not in self.left_out)
-            self.recent_steps = (self.recent_steps + recent)[-_RECENT_STEPS:]
+                recent = [row for row in recent if row[0] not in self.left_out]
+            self.recent_steps += recent
+            del self.recent_steps[:-_RECENT_STEPS]
 
     def _write_counts(self) -> None:
         counts = self._meter.counts

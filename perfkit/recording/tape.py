@@ -50,18 +50,14 @@ class Tape:
     and others read it once it is `closed`, when it has one more time than labels.
     """
 
-    closed = False
-    #: Whether the step ends with this tape.
-    ends_step = False
+    FACTS = ("batches", "samples", "batch_bytes", "starts_epoch")
+    __slots__ = (
+        *("step", "labels", "times_ns", "events", "closed", "ends_step", "device_ms", "pauses"),
+        *FACTS,
+    )
+
     #: Milliseconds of each segment on the device clock, once its events have been read.
     device_ms: list[float]
-    pauses: Sequence[Pause] = ()
-
-    batches = 0
-    samples = 0
-    batch_bytes = 0
-    starts_epoch = False
-    FACTS = ("batches", "samples", "batch_bytes", "starts_epoch")
 
     def __init__(self, step: int, label: int, start_ns: int) -> None:
         self.step = step
@@ -69,6 +65,9 @@ class Tape:
         self.times_ns = [start_ns]
         #: The device event at each segment's end, or None where none could be recorded.
         self.events: list[Any] = []
+        self.pauses: Sequence[Pause] = ()
+        self.closed = self.ends_step = self.starts_epoch = False
+        self.batches = self.samples = self.batch_bytes = 0
 
     def label_at(self, time_ns: int) -> int:
         index = bisect_right(self.times_ns, time_ns) - 1
