@@ -183,7 +183,7 @@ class Session:
         self.write("start", startup_s=round(since_s or environment.process_age_s(), 3))
         instruments.active = self.recorder
         sample_memory = self.guarded("device memory", self._resources.sample_device)
-        self.recorder.start(self.job.first_step, self._scribe.add, sample_memory)
+        self.recorder.start(self.job.first_step, self._scribe.spools, sample_memory)
         self._each("begin", self.job.first_step)
 
     def _write_header(self) -> None:

@@ -9,10 +9,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count, groupby, repeat
-from operator import add, attrgetter, sub
+from itertools import groupby
+from operator import add, sub
+from typing import cast
 
 from perfkit.phases import DISPATCH
+from perfkit.recording.spool import Repeat, unpack_repeats
 from perfkit.recording.tape import COMPILE, DATA, H2D, IN_VALIDATION, Pause, Slots, Tape
 from perfkit.runs.block import Block
 
@@ -20,8 +22,9 @@ from perfkit.runs.block import Block
 # slightly faster than that keeps the drift from building up as a backlog that is not there.
 _DRIFT = 1e-4
 
-_SHAPE = attrgetter("labels", "ends_step")
-_ENDS_STEP, _PAUSES, _TIMES_NS = map(attrgetter, ("ends_step", "pauses", "times_ns"))
+_LONGEST = "longest_fetch_us"
+# The longest fetch of a step with one batch is all of its `data`, to which this is cut down.
+_WHOLE = 1 << 60
 
 # By label, the nanoseconds of each step, and last of the one that has not ended.
 _Columns = dict[int, list[int]]
@@ -37,58 +40,78 @@ class Fold:
         #: Nanoseconds by label, of the step that has not ended yet.
         self._unfinished: dict[int, int] = {}
         self._backlog_ns = 0
+        #: The step that has not ended yet, and the labels of the last tape.
+        self._step = 0
+        self._labels: list[int] = []
 
-    def __call__(self, tapes: Sequence[Tape]) -> Block | None:
+    def __call__(self, tapes: Sequence[Tape | Repeat]) -> Block | None:
         """The steps that end in `tapes`, which must follow one another without a gap."""
-        ended = list(filter(_ENDS_STEP, tapes))
-        columns: _Columns = defaultdict(([0] * (len(ended) + 1)).copy)
+        columns: _Columns = defaultdict(([0] * (len(tapes) + 1)).copy)
         for label, ns in self._unfinished.items():
             columns[label][0] = ns
-        row = 0
-        # Steps mostly cross the same boundaries, and those that do are added up a column at a time.
-        for (labels, ends_step), group in groupby(tapes, _SHAPE):
-            alike = list(group)
-            for batch in [alike] if ends_step else [[tape] for tape in alike]:
-                rows = slice(row, row + len(batch))
-                spent_ns = self._spent_ns(batch, columns, row)
-                for label, column_ns in zip(labels, spent_ns, strict=True):
-                    column = columns[label]
-                    column[rows] = map(add, column[rows], column_ns)
-                row += ends_step * len(batch)
-        self._unfinished = {label: ns for label, column in columns.items() if (ns := column.pop())}
-        return self._block(columns, ended) if ended else None
+        facts: dict[str, list[int]] = defaultdict(list)
+        n = 0
+        for kind, group in groupby(tapes, type):
+            if kind is Tape:
+                for tape in cast(Iterator[Tape], group):
+                    n += self._add_tape(tape, columns, n, facts)
+            else:
+                n += self._add_repeats(cast(Iterator[Repeat], group), columns, n, facts)
+        self._unfinished = {label: column[n] for label, column in columns.items() if column[n]}
+        return self._block(columns, n, facts) if n else None
 
-    def _spent_ns(self, tapes: list[Tape], columns: _Columns, row: int) -> Iterable[Iterable[int]]:
-        """Each segment's length in each of `tapes`. On the way, this books their pauses."""
-        if self._clock == "host":
-            for index in compress(count(), map(_PAUSES, tapes)):
-                _carve(columns, row + index, tapes[index], _host_ns(tapes[index]), None)
-            edges = list(zip(*map(_TIMES_NS, tapes), strict=True))
-            return map(map, repeat(sub), edges[1:], edges)
-        by_tape = [[round(ms * 1e6) for ms in tape.device_ms] for tape in tapes]
-        for index, (tape, device_ns) in enumerate(zip(tapes, by_tape, strict=True)):
-            backlog_ns = self._backlog(device_ns, _host_ns(tape))
-            if tape.pauses:
-                _carve(columns, row + index, tape, device_ns.copy(), backlog_ns)
-        return zip(*by_tape, strict=True)
+    def _add_tape(
+        self, tape: Tape, columns: _Columns, row: int, facts: dict[str, list[int]]
+    ) -> bool:
+        """True if it ends a step."""
+        spent_ns = list(map(sub, tape.times_ns[1:], tape.times_ns))
+        backlog_ns = None
+        if self._clock == "device":
+            host_ns, spent_ns = spent_ns, [round(ms * 1e6) for ms in tape.device_ms]
+            backlog_ns = self._backlog(spent_ns, host_ns)
+        for label, ns in zip(tape.labels, spent_ns, strict=True):
+            columns[label][row] += ns
+        if tape.pauses:
+            _carve(columns, row, tape, spent_ns, backlog_ns)
+        if tape.ends_step and self._clock == "host":
+            for name in Tape.FACTS:
+                facts[name].append(int(getattr(tape, name)))
+            facts[_LONGEST].append(self._longest_fetch_us(tape) if tape.batches > 1 else _WHOLE)
+        self._step, self._labels = tape.step + tape.ends_step, tape.labels
+        return tape.ends_step
 
-    def _block(self, columns: _Columns, tapes: list[Tape]) -> Block:
+    def _add_repeats(
+        self, repeats: Iterable[Repeat], columns: _Columns, row: int, facts: dict[str, list[int]]
+    ) -> int:
+        """A column at a time, since they all cross the same boundaries. Gives their number."""
+        samples, batch_bytes, *edges_ns = unpack_repeats(repeats, len(self._labels))
+        n = len(samples)
+        rows = slice(row, row + n)
+        for label, starts_ns, ends_ns in zip(self._labels, edges_ns, edges_ns[1:], strict=False):
+            column = columns[label]
+            column[rows] = map(add, column[rows], map(sub, ends_ns, starts_ns))
+        facts["batches"] += [1] * n
+        facts["samples"] += samples
+        facts["batch_bytes"] += batch_bytes
+        facts["starts_epoch"] += [0] * n
+        facts[_LONGEST] += [_WHOLE] * n
+        self._step += n
+        return n
+
+    def _block(self, columns: _Columns, n: int, facts: dict[str, list[int]]) -> Block:
         us: dict[str, list[int]] = {}
-        validating_us = [0] * len(tapes)
+        validating_us = [0] * n
         for label, column_ns in sorted(columns.items()):
+            del column_ns[n:]
             if any(column_ns):
                 column, slot = [(ns + 500) // 1000 for ns in column_ns], self._slots.name(label)
                 us[slot] = list(map(add, us[slot], column)) if slot in us else column
                 if label & IN_VALIDATION:
                     validating_us = list(map(add, validating_us, column))
-        facts = {"validating_us": validating_us}
-        if self._clock == "host":
-            facts.update((name, list(map(attrgetter(name), tapes))) for name in Tape.FACTS)
-            facts["starts_epoch"] = list(map(int, facts["starts_epoch"]))
-            if "data" in us and max(facts["batches"]) > 1:
-                longest_us = map(self._longest_fetch_us, tapes)
-                facts["longest_fetch_us"] = list(map(min, longest_us, us["data"]))
-        return Block(self._clock, tapes[0].step, len(tapes), us, facts)
+        longest_us = facts.pop(_LONGEST, None)
+        if longest_us and "data" in us and max(facts["batches"]) > 1:
+            facts[_LONGEST] = list(map(min, longest_us, us["data"]))
+        return Block(self._clock, self._step - n, n, us, {"validating_us": validating_us, **facts})
 
     def unfinished_us(self) -> dict[str, int]:
         """The time since the last step that ended, by slot."""
@@ -117,10 +140,6 @@ class Fold:
             elif label not in self._in_a_fetch:
                 fetch_ns = 0
         return (longest_ns + 500) // 1000
-
-
-def _host_ns(tape: Tape) -> list[int]:
-    return list(map(sub, tape.times_ns[1:], tape.times_ns))
 
 
 def _carve(

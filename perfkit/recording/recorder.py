@@ -18,6 +18,7 @@ from perfkit.recording.device_clock import DeviceClock
 from perfkit.recording.ledger import Ledger
 from perfkit.recording.meter import Meter
 from perfkit.recording.patches import Function
+from perfkit.recording.spool import Spool
 from perfkit.recording.tape import Slots, Tape
 from perfkit.recording.watchdog import Progress
 
@@ -66,19 +67,17 @@ class Recorder:
         self._read_meter = guard.wrap(METER, self.meter.read)
         dynamo.never_compile(self.count, Ledger.open, Ledger.close, nor_callees=True)
 
-    def start(
-        self, step: int, deliver: Callable[[Tape, str], bool], sample_memory: Callable[[], Any]
-    ) -> None:
-        """Start wall time. `deliver` takes a tape and its clock, and says if a window has ended."""
-        self._deliver = deliver
+    def start(self, step: int, spools: dict[str, Spool], sample_memory: Callable[[], Any]) -> None:
+        """Start wall time. There is a spool for each clock."""
+        self._spool = spools["host"]
         self._sample_memory = sample_memory
         if self._device.has_streams:
-            self._guard.run(DEVICE_CLOCK, self._start_device_clock)
+            self._guard.run(DEVICE_CLOCK, self._start_device_clock, spools["device"])
         self.ledger.start(step)
         self._read_ns = self.progress.step_ended_ns = self.ledger.tape.times_ns[0]
 
-    def _start_device_clock(self) -> None:
-        clock = DeviceClock(self._device, lambda tape: self._deliver(tape, "device"))
+    def _start_device_clock(self, spool: Spool) -> None:
+        clock = DeviceClock(self._device, spool.add)
         clock.start()
         self._device_clock = clock
         self.ledger.stamp = self._guard.wrap(DEVICE_CLOCK, clock.stamp)
@@ -144,7 +143,7 @@ class Recorder:
             self.step_is_done = False
             tape = ledger.cut(ends_step=True)
             self.progress.step_ended_ns = tape.times_ns[-1]
-            window_ended = self._deliver(tape, "host")
+            window_ended = self._spool.add(tape)
             if self.on_accelerator:
                 self._tend_device(tape, window_ended)
             step, off = tape.step + 1, self._guard.off
@@ -162,7 +161,7 @@ class Recorder:
         self.progress.moved_ns = self.ledger.clock_ns()
         if len(self.ledger.tape.labels) > _LONGEST_TAPE or self.meter.unread > _LONGEST_TAPE:
             tape = self.ledger.cut(ends_step=False)
-            self._deliver(tape, "host")
+            self._spool.add(tape)
             if self.on_accelerator:
                 self._tend_device(tape, window_ended=False)
 
@@ -201,7 +200,7 @@ class Recorder:
             self.ledger.stop, ends_step=self.step_is_done, at_last_boundary=at_last_boundary
         )
         if tape := self._guard.run(LEDGER, stop):
-            self._deliver(tape, "host")
+            self._spool.add(tape)
             if self._device_clock:
                 self._guard.run(DEVICE_CLOCK, self._device_clock.add, tape)
         self._sample_memory()

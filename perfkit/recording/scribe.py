@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from operator import sub
 from typing import Protocol
 
@@ -15,7 +16,8 @@ from perfkit.recording.journal import Journal
 from perfkit.recording.meter import Meter
 from perfkit.recording.part import Part
 from perfkit.recording.resources import Resources
-from perfkit.recording.tape import IN_VALIDATION, Slots, Tape
+from perfkit.recording.spool import Spool
+from perfkit.recording.tape import IN_VALIDATION, Slots
 from perfkit.runs.block import Block
 from perfkit.runs.durations import Durations
 
@@ -23,8 +25,6 @@ from perfkit.runs.durations import Durations
 _FLUSH_EVERY_S = 4.0
 # With long steps, a line of memory samples in every flush would be a third of the record.
 _MEMORY_EVERY_S = 30.0
-# About 30 MB of tapes. Beyond that, a disk that blocks costs steps, which are counted.
-_MOST_TAPES = 30_000
 _RECENT_STEPS = 512
 # Very short windows are published a few together, which costs far less than one by one.
 _SEND_EVERY_S = 1.0
@@ -58,12 +58,19 @@ class Scribe(Part):
         self._resources = resources
         self._journal = journal
         self._guard = guard
-        self._every_n = every_n
         self._add_block = guard.wrap("live windows", windows.add_block)
         self._add_count = guard.wrap("live windows", windows.add_count)
         self._send_windows = guard.wrap("live windows", windows.send_complete)
         self._folds = {clock: Fold(slots, clock) for clock in ("host", "device")}
-        self._tapes: dict[str, deque[Tape]] = {"host": deque(), "device": deque()}
+        self.spools = {
+            clock: Spool(
+                every_n,
+                packs=clock == "host",
+                on_window=self._on_window,
+                on_drop=partial(self._on_drop, clock),
+            )
+            for clock in self._folds
+        }
         self._blocks_are_due = False
         self._timers: dict[str, dict[str, Durations]] = {}
         self._flushed_s = time.monotonic()
@@ -76,18 +83,13 @@ class Scribe(Part):
         #: Set before `close`: the fields of the last line.
         self.ending: dict[str, str | None] = {}
 
-    def add(self, tape: Tape, clock: str = "host") -> bool:
-        """On the training thread. True if the tape completes a window, which is written at once."""
-        tapes = self._tapes[clock]
-        if len(tapes) < _MOST_TAPES:
-            tapes.append(tape)
-        else:
-            self._journal.dropped[f"steps on the {clock} clock"] += tape.ends_step
-        if tape.ends_step and (tape.step + 1) % self._every_n == 0:
-            self._blocks_are_due = True
-            self.wake()
-            return True
-        return False
+    def _on_window(self) -> None:
+        """On the training thread. A window is written at once."""
+        self._blocks_are_due = True
+        self.wake()
+
+    def _on_drop(self, clock: str) -> None:
+        self._journal.dropped[f"steps on the {clock} clock"] += 1
 
     def tick(self) -> None:
         self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
@@ -124,7 +126,7 @@ class Scribe(Part):
         self._guard.run(_READINGS, self._write_readings)
 
     def _write_steps(self, clock: str) -> None:
-        for tapes in self._take_runs(self._tapes[clock]):
+        for tapes in self.spools[clock].take():
             if block := self._folds[clock](tapes):
                 self._write_block(block)
 
@@ -144,21 +146,6 @@ class Scribe(Part):
         dropped = self._meter.dropped
         self._meter.dropped -= dropped
         self._journal.dropped["timer and counter readings"] += dropped
-
-    def _take_runs(self, queue: deque[Tape]) -> Iterator[list[Tape]]:
-        """The queued tapes, split at the end of each window and wherever some were dropped."""
-        run: list[Tape] = []
-        for _ in range(len(queue)):
-            tape = queue.popleft()
-            if run and (
-                tape.times_ns[0] != run[-1].times_ns[-1]
-                or (run[-1].ends_step and tape.step % self._every_n == 0)
-            ):
-                yield run
-                run = []
-            run.append(tape)
-        if run:
-            yield run
 
     def _write_block(self, block: Block) -> None:
         self._has_steps = True

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import perfkit
-from perfkit.recording import scribe
+from perfkit.recording import spool
 from tests.conformance import drivers
 from tests.conformance.scenario import Scenario
 from tests.rigs.ranks import wait_for
@@ -132,7 +132,7 @@ def test_steps_that_a_slow_disk_costs_are_counted(survive, monkeypatch):
     append = journal.writer.append
     monkeypatch.setattr(journal.writer, "append", slow_append)
     monkeypatch.setattr(journal, "_SLOW_WRITE_S", 0)
-    monkeypatch.setattr(scribe, "_MOST_TAPES", 7)
+    monkeypatch.setattr(spool, "_MOST_TAPES", 7)
     scenario, warning = survive(block, later=released.set)
     assert "training did not wait" in warning
     report = scenario.report()

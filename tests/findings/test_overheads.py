@@ -120,6 +120,12 @@ def test_communication_counts_beyond_what_waiting_for_a_core_explains(report, sh
     assert causes(run) == [("comm", [])] * found
 
 
+def test_communication_is_priced_by_the_collective_that_the_advice_is_about(report):
+    finding = only(report({"comm/control": 20_000}, ranks=2, comm_us=60_000))
+    assert "all-reduce" in finding["advice"]
+    assert finding["speedup"] == pytest.approx(180 / 120, rel=0.01)
+
+
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_compute_is_a_finding_only_if_it_grows(report, phase):
     assert causes(report({phase: 900_000})) == []

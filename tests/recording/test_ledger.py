@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from perfkit.phases import GRADIENTS, PHASES
 from perfkit.recording.fold import Fold
 from perfkit.recording.ledger import Ledger
+from perfkit.recording.spool import Spool
 from perfkit.recording.tape import COMPILE, GC, Slots
 from tests.recording.clock import Clock
 
@@ -130,3 +131,47 @@ def test_any_order_of_opens_closes_cuts_and_pauses_adds_up(script, pauses, batch
             lengths_us += [sum(us[row] for us in block.us.values()) for row in range(block.n)]
     lengths_us.append(sum(fold.unfinished_us().values()))
     assert lengths_us == [expected_us[index] for index in range(step + 1)]
+
+
+STEPS = st.tuples(
+    st.sampled_from(["data", "data", "data", "logging"]),
+    st.integers(1, 10_000),
+    st.sampled_from(["plain"] * 5 + ["two batches", "new epoch", "collects", "in pieces"]),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(STEPS, min_size=1, max_size=30), st.integers(1, 9), st.integers(1, 9))
+def test_steps_that_the_spool_packs_add_up_as_their_tapes_do(steps, every_n, take_every):
+    rig = Rig()
+    for slot, us, kind in steps:
+        if kind == "in pieces":
+            rig.play("~")
+        if kind == "collects":
+            rig.ledger.pauses.append((rig.clock(), rig.clock() + 1000, GC))
+        tape = rig.play(f"+{slot}", us, f"-{slot}", 3, "+forward", 5, "-forward").ledger.tape
+        tape.batches, tape.samples, tape.batch_bytes = 1 + (kind == "two batches"), us, 2 * us
+        tape.starts_epoch = kind == "new epoch"
+        rig.play("|")
+
+    spool = Spool(every_n, packs=True, on_window=lambda: None, on_drop=pytest.fail)
+    fold, seen = Fold(rig.slots, "host"), 0
+    for start in range(0, len(rig.tapes), take_every):
+        for tape in rig.tapes[start : start + take_every]:
+            spool.add(tape)
+        for block in filter(None, map(fold, spool.take())):
+            last = seen + block.n - 1
+            assert seen // every_n == last // every_n
+            whole = [tape for tape in rig.tapes if seen <= tape.step <= last]
+            assert block == Fold(rig.slots, "host")(whole)
+            seen += block.n
+    assert seen == len(steps)
+
+
+def test_the_spool_packs_a_step_that_is_like_the_last():
+    rig = Rig()
+    spool = Spool(50, packs=True, on_window=pytest.fail, on_drop=pytest.fail)
+    for slot in ("data", "data", "logging"):
+        rig.ledger.tape.batches = 1
+        spool.add(rig.play(f"+{slot}", 5, f"-{slot}", "|").tapes[-1])
+    assert [isinstance(entry, bytes) for entry in spool.take()[0]] == [False, True, False]

@@ -80,10 +80,7 @@ def for_stalls(replay: Replay, rows: Sequence[int]) -> str:
     )
 
 
-def for_communication(replay: Replay) -> str:
-    account = replay.account
-    slots = [slot for slot in account.slots if slot.startswith("comm")]
-    heaviest = max(slots, key=lambda slot: replay.least(replay.steady(account.slot_us(slot))).sum())
+def for_communication(heaviest: str) -> str:
     if heaviest == GRADIENTS:
         return (
             "It is the gradients' all-reduce: accumulate over more batches, or compress gradients. "

@@ -12,6 +12,7 @@ from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.findings.limits import ALLOWED_SHARE, COMPUTE, UNEVEN_SHARE
 from perfkit.analysis.findings.replay import Replay, on_cpu
 from perfkit.analysis.words import counted, duration, name_ranks
+from perfkit.phases import phase_of
 from perfkit.runs.record import RankRecord, Values
 
 # Code in these reads tensors back, and on the host clock that takes as long as the queued kernels.
@@ -104,17 +105,24 @@ def _needless_update_us(replay: Replay) -> Values | None:
 
 
 def _communication(replay: Replay) -> Finding | None:
-    gains_us = replay.least(replay.comm_us)
+    spent_us = replay.least(replay.comm_us)
     # A collective waits for every rank's threads to get a core, which is no fault of the link.
     queued = threads.queued_share(replay.account.run.ranks) or 0
-    if not replay.matters(gains_us, ALLOWED_SHARE["comm"] + queued):
+    if not replay.matters(spent_us, ALLOWED_SHARE["comm"] + queued):
         return None
+    # The advice is about the heaviest kind of collective, and the others would stay.
+    by_slot = {
+        slot: replay.least(replay.steady(replay.account.slot_us(slot)))
+        for slot in replay.account.slots
+        if phase_of(slot) == "comm"
+    }
+    heaviest = max(by_slot, key=lambda slot: by_slot[slot].sum())
     return replay.priced(
-        gains_us,
+        by_slot[heaviest],
         cause="comm",
         ranks=[],
-        message=wording.spends(_everyone(replay), "comm", gains_us[None], replay.wall_us),
-        advice=advice.for_communication(replay),
+        message=wording.spends(_everyone(replay), "comm", spent_us[None], replay.wall_us),
+        advice=advice.for_communication(heaviest),
     )
 
 
