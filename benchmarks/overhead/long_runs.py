@@ -16,7 +16,7 @@ SETTLED_AFTER_STEPS = 10_000
 _MOST_GROWTH_MB = 5.0
 _MOST_BYTES_A_STEP = 150.0
 # Planted seconds a step, and steps. Slow steps have more digits, and share a line with fewer.
-_SIMULATED_RUNS = ((0.0, 3_000), (0.1, 300), (1.0, 30))
+_SIMULATED_RUNS = ((0.0, 3_000), (0.1, 300), (1.0, 150))
 _WRITTEN_ONCE = ("header", "start", "loader", "tail", "end")
 _CLOCKS = ("host", "device")
 _SIZE_HEADINGS = ("Framework", "Step", "Steps", "Host clock", "Device clock")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perfkit.analysis import readings
 from perfkit.analysis.account import Account, Mask
 from perfkit.runs.record import Values
 
@@ -127,7 +126,7 @@ def memory_bytes(account: Account, columns: Columns) -> dict[str, Floats]:
     """The most that any rank held in each column; NaN where none took a sample."""
     peaks: dict[str, Floats] = defaultdict(lambda: np.full(len(columns), np.nan))
     for record in account.run.ranks:
-        for name, (steps, sizes) in readings.memory(record).items():
+        for name, (steps, sizes) in record.memory.items():
             np.fmax.at(peaks[name], columns.of(steps), sizes)
     return dict(peaks)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.analysis import readings
 from perfkit.analysis.account import Account
 from perfkit.runs.record import Values
 
@@ -21,8 +20,8 @@ def counter_rates(account: Account, row: int) -> dict[str, float | None]:
     kept = account.steady & account.taken[row]
     seconds = float(account.step_us[row, kept].sum(dtype=np.float64)) / 1e6
     rates = {}
-    for name in readings.counter_totals(record):
-        steps, values = readings.counted_in_training(record, name)
+    for name, counted in record.counters.items():
+        steps, values = counted.in_training
         total = float(values[np.isin(steps, account.steps[kept])].sum())
         rates[name] = total / seconds if seconds and len(steps) else None
     return rates

@@ -101,11 +101,9 @@ def _rank(account: Account, host: Account, row: int) -> dict[str, Any]:
         "loggers_s": details["logging"],
         "samples": int(record.host.fact("samples").sum(dtype=np.float64)) or None,
         "timers": readings.timers(record),
-        "counters": readings.counter_totals(record),
+        "counters": {name: counted.total for name, counted in record.counters.items()},
         "counters_per_s": rates.counter_rates(account, row),
-        "peak_memory_bytes": {
-            name: int(sizes.max()) for name, (_, sizes) in readings.memory(record).items()
-        },
+        "peak_memory_bytes": {name: int(sizes.max()) for name, (_, sizes) in record.memory.items()},
     }
 
 

@@ -16,5 +16,5 @@ def waiting(at_sync_point: NDArray[F]) -> NDArray[F]:
     The first axis is the rank. A step that a rank did not take is NaN, and gives 0.
     """
     excess: NDArray[F] = at_sync_point - np.fmin.reduce(at_sync_point, axis=0)
-    excess[np.isnan(excess)] = 0
+    np.fmax(excess, 0, out=excess)
     return excess

@@ -3,7 +3,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +34,13 @@ def command(
     ] = False,
 ) -> None:
     """Show where a run's time went, while it runs or afterwards."""
+    with nullcontext() if follow else _no_collections():
+        _report(run, attempt, as_json=as_json, html=html, output=output, follow=follow)
+
+
+def _report(
+    run: str, attempt: int | None, *, as_json: bool, html: bool, output: Path | None, follow: bool
+) -> None:
     from perfkit.analysis.account import Account
     from perfkit.analysis.summary import summarise
     from perfkit.output.terminal import print_line, print_report
@@ -52,7 +59,7 @@ def command(
             return
         account, summary = Account(last[0]), last[1]
     else:
-        with progress("Reading the ranks' records") as update, _no_collections():
+        with progress("Reading the ranks' records") as update:
             account = Account(read_run(run, attempt, progress=update))
             summary = summarise(account.run, account)
     if not as_json:

@@ -127,12 +127,15 @@ class Gatherer(Part):
             self._uncopied.setdefault(rank, []).append(message[record_end - new_bytes : record_end])
         size = self._packet_bytes
         if (len(message) - record_end) % size == 0:  # Otherwise its `every_n` is not ours.
-            for offset in range(record_end, len(message), size):
-                packet = message[offset : offset + size]
-                if (index := index_of(packet)) > self._last_window[rank]:
+            last, arrived = self._last_window[rank], self._arrived
+            # Newest first, since the older ones stay in the message until our receipt arrives.
+            for offset in range(len(message) - size, record_end - 1, -size):
+                if (index := index_of(message, offset)) <= last:
+                    break
+                if offset + size == len(message):
                     self._last_window[rank] = index
-                    if index > self._delivered:
-                        self._arrived[index][rank] = packet
+                if index > self._delivered:
+                    arrived[index][rank] = message[offset : offset + size]
 
     def _write_copies(self, most: int | None) -> None:
         """Those that have waited longest come first."""

@@ -33,6 +33,7 @@ _FIELDS = (
 _UNKNOWN: dict[str, Any] = dict.fromkeys(_FIELDS, math.nan) | dict.fromkeys(PHASES, 0.0)
 # After this long without the device's figures, a window goes out on the host clock.
 _DEVICE_PATIENCE_S = 20.0
+_read_float = struct.Struct("f").unpack_from
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def packet_size_bytes(every_n: int) -> int:
     return 4 * (len(_FIELDS) + len(SYNC_POINTS) * every_n)
 
 
-def index_of(packet: Packet) -> int:
-    return int(struct.unpack_from("f", packet)[0])
+def index_of(data: bytes, offset: int = 0) -> int:
+    """The window's number in the packet that starts there."""
+    return int(_read_float(data, offset)[0])
 
 
 @dataclass

@@ -14,8 +14,8 @@ from perfkit.recording.part import Host
 
 # Soon at first, so that a report on a job that has just started can give advice.
 _FIRST_LOAD_S, _LOAD_EVERY_S = 4.0, 60.0
-# Windows shorter than this share a sample. It grows, as a short run needs its samples close.
-_LEAST_APART_S, _MOST_APART_S = 0.05, 1.0
+# Windows shorter than this share a sample. It grows with the run, as a short one needs them close.
+_LEAST_APART_S, _MOST_APART_S, _APART_SHARE = 0.05, 2.0, 0.02
 
 
 def usable_cores() -> list[int]:
@@ -35,7 +35,7 @@ class Resources:
         self._device_bytes: dict[str, int] = {}
         self._samples: list[tuple[int, dict[str, int]]] = []
         self._sampled_step: int | None = None
-        self._due_s, self._apart_s, self._load_every_s = 0.0, _LEAST_APART_S, _FIRST_LOAD_S
+        self._started_s, self._due_s, self._load_every_s = time.monotonic(), 0.0, _FIRST_LOAD_S
         self._load: tuple[float, dict[str, float]] | None = None
         self.latest_bytes: dict[str, int] = {}
 
@@ -47,8 +47,8 @@ class Resources:
         step = self._host.step
         now_s = time.monotonic()
         if last or (step != self._sampled_step and now_s > self._due_s):
-            self._sampled_step, self._due_s = step, now_s + self._apart_s
-            self._apart_s = min(self._apart_s * 1.02, _MOST_APART_S)
+            apart_s = _LEAST_APART_S + _APART_SHARE * (now_s - self._started_s)
+            self._sampled_step, self._due_s = step, now_s + min(apart_s, _MOST_APART_S)
             memory = self._process.memory_info()
             # Without mapped files, or reading a memory-mapped dataset would look like a leak.
             host_bytes = memory.rss - getattr(memory, "shared", 0)

@@ -15,6 +15,7 @@ from perfkit.runs.layout import FORMAT, RecordName
 from perfkit.runs.record import RankRecord, Run, Table, Values
 from perfkit.runs.schema import checked, parse
 from perfkit.runs.source import NoRecord, Source, open_source
+from perfkit.runs.tallies import Counted, tally_memory, tally_timers
 
 Progress = Callable[[float, float], None]
 
@@ -107,6 +108,7 @@ def _read_record(
         return None
     tables: dict[str, _TableBuilder] = defaultdict(_TableBuilder)
     lines: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    counters: dict[str, Counted] = defaultdict(Counted)
     damaged = read_bytes = 0
     for number, text in enumerate(texts, 1):
         line = checked(parse(text))
@@ -114,6 +116,8 @@ def _read_record(
             damaged += text.endswith(b"\n")  # A torn last line is normal in a running job.
         elif line["kind"] == "steps":
             damaged += not tables[line["clock"]].add(line)
+        elif line["kind"] == "counts":
+            counters[line["name"]].add(line)
         elif line["kind"] == "tail":
             tables[line["clock"]].tail_us = line["us"]
         else:
@@ -124,7 +128,11 @@ def _read_record(
     if damaged:
         notes.append(f"{name}: {damaged} damaged line(s) were skipped.")
     device = tables["device"].build() if "device" in tables else None
-    return RankRecord(name.rank, header, tables["host"].build(), device, dict(lines))
+    # Added up now, so that a large job's lines are never all in memory at once.
+    timers = tally_timers(lines.pop("timers", []))
+    memory = tally_memory(lines.pop("memory", []))
+    host = tables["host"].build()
+    return RankRecord(name.rank, header, host, device, timers, dict(counters), memory, dict(lines))
 
 
 def _read_header(text: bytes, name: RecordName, notes: list[str]) -> dict[str, Any] | None:

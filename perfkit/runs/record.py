@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from perfkit.runs.durations import Durations
+from perfkit.runs.tallies import Counted, Series
+
 Values = NDArray[np.float32]
 
 
@@ -37,6 +40,11 @@ class RankRecord:
     host: Table
     #: None where the rank has no device clock. Its last steps may be missing.
     device: Table | None
+    #: By name and clock.
+    timers: dict[str, dict[str, Durations]]
+    counters: dict[str, Counted]
+    #: By "host", "device_allocated" and so on: the bytes in use.
+    memory: dict[str, Series]
     #: Every other line, by its kind, in the order written.
     lines: dict[str, list[dict[str, Any]]]
 

@@ -6,15 +6,13 @@ import math
 import numbers
 import os
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from perfkit.analysis.offload_plan import ModuleCost, least_budget_bytes, plan
 from perfkit.errors import PerfKitError
-from perfkit.runs.durations import Durations
 from perfkit.runs.reader import read_run
-from perfkit.runs.record import RankRecord, Run
+from perfkit.runs.record import Run
 from perfkit.transfer.sizes import format_bytes, parse_bytes
 
 # Halfway to two calls a pass; a run that was cut short leaves counts that differ by less.
@@ -93,7 +91,7 @@ def _recorded_costs(run: Run, notes: list[str]) -> tuple[list[ModuleCost], int]:
     """The outermost timed modules, and the bytes of the model that are not theirs to move."""
     notes += run.notes
     line = next((r.of_kind("modules")[-1] for r in run.ranks if r.of_kind("modules")), None)
-    timers = [_timers(rank) for rank in run.ranks]
+    timers = [rank.timers for rank in run.ranks]
     rows = [row for row in (line["modules"] if line else ()) if row["inside"] is None]
     times = {row["name"]: [t[row["name"]] for t in timers if row["name"] in t] for row in rows}
     rows = [row for row in rows if times[row["name"]]]
@@ -119,15 +117,6 @@ def _recorded_costs(run: Run, notes: list[str]) -> tuple[list[ModuleCost], int]:
         notes.append("Forward times are the host clock's: an accelerator's may be much shorter.")
     modules = _checked(entries)
     return modules, line["model_bytes"] - sum(module.weight_bytes for module in modules)
-
-
-def _timers(rank: RankRecord) -> dict[str, dict[str, Durations]]:
-    timers: dict[str, dict[str, Durations]] = defaultdict(lambda: defaultdict(Durations))
-    for line in rank.of_kind("timers"):
-        for name, clocks in line["timers"].items():
-            for clock, record in clocks.items():
-                timers[name][clock].add_record(record)
-    return timers
 
 
 def _recorded_rate(run: Run) -> float | None:

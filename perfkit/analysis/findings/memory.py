@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from perfkit.analysis import readings
 from perfkit.analysis.account import Account
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.words import counted, duration, name_ranks, size
@@ -53,7 +52,7 @@ def find(account: Account) -> list[Finding]:
 
 
 def _bytes_a_step(account: Account, record: RankRecord, name: str) -> float | None:
-    series = readings.memory(record).get(name)
+    series = record.memory.get(name)
     if series is None:
         return None
     first, last = account.steps[0], account.steps[-1]
@@ -87,7 +86,7 @@ def _steps_left(
     environment = record.header["environment"]
     if place == "device":
         total = environment.get("device_memory_bytes")
-        series = readings.memory(record)
+        series = record.memory
         peak = series.get("device_peak", series["device_allocated"])[1][-1]
         rate = next(rate for other, rate in growing if other is record)
         return max(total - float(peak), 0) / rate if total else None
