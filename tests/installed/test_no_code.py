@@ -114,10 +114,20 @@ def test_the_variable_records_an_unedited_lightning_script(installed, tmp_path):
         assert "ms a step" in text and "backward" in text
 
 
+# test_sync draws its data with no seed, and fails by rounding whenever a gradient is close to zero.
+SEEDED = """
+import functools, runpy, sys
+from accelerate.test_utils.training import RegressionDataset
+
+RegressionDataset.__init__ = functools.partialmethod(RegressionDataset.__init__, seed=0)
+runpy.run_module(f"accelerate.test_utils.scripts.{sys.argv.pop()}", run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize("script", ["test_sync", "test_script"])
 def test_accelerates_own_checks_pass_on_two_ranks(installed, tmp_path, script):
-    command = ["torchrun", "--nproc-per-node", 2, "--master-port", free_port()]
-    command += ["-m", f"accelerate.test_utils.scripts.{script}"]
+    (tmp_path / "seeded.py").write_text(SEEDED)
+    command = ["torchrun", "--nproc-per-node", 2, "--master-port", free_port(), "seeded.py", script]
     env = {"PERFKIT": "1", "PERFKIT_STRICT": "1", "ACCELERATE_USE_CPU": "true"}
     installed.run(*command, cwd=tmp_path, env=env)
     assert list(tmp_path.glob("perfkit_runs/*/*.jsonl"))

@@ -30,8 +30,7 @@ def test_training_is_unchanged_and_no_hook_is_left(run):
 def test_each_block_is_timed_in_training_only(run):
     (rank,) = read_run(run).ranks
     for name in ("blocks.0", "blocks.1", "blocks.2"):
-        timers = [line["timers"][name] for line in rank.of_kind("timers") if name in line["timers"]]
-        assert sum(timer["host"]["count"] for timer in timers if "host" in timer) == 4
+        assert rank.timers[name]["host"].count == 4
     assert any("'layers.*' matches nothing" in note["message"] for note in rank.of_kind("note"))
 
 
