@@ -47,6 +47,7 @@ $(VENV)/dev.stamp: $(VENV)/torch.stamp pyproject.toml accelerate_perfkit/perfkit
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
 
+# That transformers imports einops once it sees an NPU, the simulated one included.
 $(OLDEST)/dev.stamp: $(OLDEST)/torch.stamp pyproject.toml accelerate_perfkit/perfkit.pth
-	$(OLDEST)/bin/pip install -q -e . $(OLDEST_FRAMEWORKS) pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/pip install -q -e . $(OLDEST_FRAMEWORKS) einops pytest pytest-timeout pytest-xdist
 	touch $@

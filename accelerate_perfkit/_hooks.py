@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, data_loader
 
-from accelerate_perfkit._methods import book_accelerator
+from accelerate_perfkit._methods import book_accelerator, warn_of_changed_names
 from accelerate_perfkit._trackers import publishing_parts
 from accelerate_perfkit._trainer_hooks import inside_followed_trainer
 from perfkit.attachment import Attachment, as_failure, updates_so_far
@@ -172,6 +172,9 @@ class AcceleratorAttachment(Attachment):
     def _hook_up(self, session: Session, loop: Loop) -> None:
         accelerator = self._accelerator
         book_accelerator(session, accelerator)
+        lists = [hasattr(accelerator, f"_{kind}") for kind in _KINDS]
+        if not all(lists) or not all(hasattr(data_loader, name) for name in _LOADERS):
+            warn_of_changed_names(session)
         for scheduler in self._prepared("schedulers"):
             session.patches.wrap(scheduler, "step", session.recorder.booking("optimizer"))
         loop.watch_backward(accelerator, "backward")

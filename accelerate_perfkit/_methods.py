@@ -27,6 +27,14 @@ _LOADER_COLLECTIVES = {
 }
 
 
+def warn_of_changed_names(session: Session) -> None:
+    session.note(
+        "This release of Accelerate has changed names that perfkit relies on, so phases are "
+        "coarser: some of their time may be in `other`, or in the phase around them.",
+        warning=True,
+    )
+
+
 def book_accelerator(session: Session, accelerator: Accelerator) -> None:
     wrap, booking = session.patches.wrap, session.recorder.booking
     for slot, names in _METHODS.items():
@@ -35,9 +43,7 @@ def book_accelerator(session: Session, accelerator: Accelerator) -> None:
     for tracker in accelerator.trackers:
         wrap(tracker, "log", booking(f"logging/{type(tracker).__name__}"))
     if not wrap(data_loader, "send_to_device", booking("h2d")):
-        session.note(
-            "This release of Accelerate hides its copies: `data` has them too.", warning=True
-        )
+        warn_of_changed_names(session)
     if session.world_size > 1:
         for name in _COLLECTIVES:
             wrap(accelerator, name, booking(COLLECTIVES))

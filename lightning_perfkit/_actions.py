@@ -71,6 +71,7 @@ class Actions:
         self._spans: dict[str, AbstractContextManager[None]] = {}
         self._learn = session.guarded("Lightning's actions", self._span_for)
         self.slots_seen: set[str] = set()
+        self.has_seen_a_fetch = False
 
         profiler = trainer.profiler
         session.patches.wrap(profiler, "start", self._starting)
@@ -121,6 +122,7 @@ class Actions:
             return None
         self.slots_seen.add(slot)
         if action.endswith("train_dataloader_next"):
+            self.has_seen_a_fetch = True
             return _Fetch(self._ledger, self._on_fetch)
         return _Span(self._ledger.slots.label(slot), self._ledger)
 

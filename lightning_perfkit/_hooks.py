@@ -31,6 +31,9 @@ _IDLE_HOOKS = (
     "on_before_optimizer_step",
 )
 
+# A loader's first batch may have been fetched before training began.
+_CHECKED_BATCHES = 3
+
 
 class CoarsePhases:
     """What the public hooks alone can tell, for a Lightning whose private names have changed."""
@@ -65,7 +68,8 @@ class Fit:
         self._ours = ours
         self._recorder = session.recorder
         self._global_step = trainer.global_step
-        self._in_batch = self._fetched = self._checked = False
+        self._in_batch = self._fetched = False
+        self._unchecked_batches = _CHECKED_BATCHES
         self._next_batch = session.guarded(LEDGER, self._on_next_batch)
         self.batch_started = session.guarded(LEDGER, self._on_batch_start)
         self.batch_ended = session.guarded(LEDGER, self._on_batch_end)
@@ -84,15 +88,18 @@ class Fit:
         wrap(trainer.precision_plugin, "backward", self._booking_backward)
         wrap(trainer, "save_checkpoint", booking("checkpoint"))
         wrap(trainer.strategy, "remove_checkpoint", booking("checkpoint"))
-        wrap(getattr(trainer, "_logger_connector", None), "log_metrics", booking("logging"))
+        connector = getattr(trainer, "_logger_connector", None)
+        wraps_logging = wrap(connector, "log_metrics", booking("logging"))
         for logger in trainer.loggers:
             for name in ("log_metrics", "save"):
                 wrap(logger, name, booking(f"logging/{type(logger).__name__}"))
         validation_loop = getattr(epoch_loop, "val_loop", None)
         self._wraps_validation = wrap(validation_loop, "run", booking("validation"))
         # These two reload the loaders and start their workers, for which there is no action.
-        wrap(trainer.fit_loop, "setup_data", self._booking_new_epoch)
-        wrap(epoch_loop, "on_run_start", self._booking_new_epoch)
+        wraps_reload = wrap(trainer.fit_loop, "setup_data", self._booking_new_epoch)
+        wraps_start = wrap(epoch_loop, "on_run_start", self._booking_new_epoch)
+        if not (wraps_logging and self._wraps_validation and wraps_reload and wraps_start):
+            self._warn_of_changed_names()
         if trainer.world_size > 1:
             wrap(epoch_loop, "_broadcast_sigterm_tensor", booking(CONTROL))
             for name in _COLLECTIVES:
@@ -168,23 +175,28 @@ class Fit:
         self._recorder.saw_batch(batch)
         if self.coarse:
             self.coarse.switch_to(None)
-        elif not self._checked:
+        elif self._unchecked_batches:
             self._check_actions()
 
     def _check_actions(self) -> None:
-        self._checked = True
-        if "forward" in self._actions.slots_seen:
+        self._unchecked_batches -= 1
+        if "forward" not in self._actions.slots_seen:
+            self.coarse = CoarsePhases(self._recorder)
+            self._warn_of_changed_names()
+        elif not self._unchecked_batches:
             # Lightning skips a hook that is not callable, which saves microseconds for each.
             for callback in self._ours:
                 for hook in _IDLE_HOOKS:
                     self.session.patches.set(callback, hook, None)
-        else:
-            self.coarse = CoarsePhases(self._recorder)
-            self.session.note(
-                "This release of Lightning names its profiler actions differently, so phases are "
-                "coarser: time outside forward, backward and the optimizer may be in `other`.",
-                warning=True,
-            )
+            if not self._actions.has_seen_a_fetch:
+                self._warn_of_changed_names()
+
+    def _warn_of_changed_names(self) -> None:
+        self.session.note(
+            "This release of Lightning has changed names that perfkit relies on, so phases are "
+            "coarser: some of their time may be in `other`, or in the phase next to them.",
+            warning=True,
+        )
 
     def finish(self, error: BaseException | None) -> None:
         self.session.stop(error)

@@ -26,8 +26,10 @@ _FLUSH_EVERY_S = 4.0
 # With long steps, a line of memory samples in every flush would be a third of the record.
 _MEMORY_EVERY_S = 30.0
 _RECENT_STEPS = 512
-# Very short windows are published a few together, which costs far less than one by one.
-_SEND_EVERY_S = 1.0
+# Very short windows are published a few together, which costs less than one by one. Only a few,
+# since the loggers take one a step.
+_SEND_EVERY_S = 0.2
+_MOST_UNSENT_BLOCKS = 4
 
 _READINGS = "writing timers and counters"
 _RESOURCES = "memory and load"
@@ -75,6 +77,7 @@ class Scribe(Part):
         self._timers: dict[str, dict[str, Durations]] = {}
         self._flushed_s = time.monotonic()
         self._sent_s = self._memory_due_s = 0.0
+        self._unsent_blocks = 0
         self._has_steps = False
         self.left_out: set[int] = set()
         self.recent_steps: list[tuple[int, float]] = []
@@ -103,8 +106,8 @@ class Scribe(Part):
                 self._memory_due_s = now_s + _MEMORY_EVERY_S
                 self._guard.run(_RESOURCES, self._write_memory)
         self._journal.flush(urgent=self._has_steps)
-        if now_s > self._sent_s + _SEND_EVERY_S:
-            self._sent_s = now_s
+        if now_s > self._sent_s + _SEND_EVERY_S or self._unsent_blocks >= _MOST_UNSENT_BLOCKS:
+            self._sent_s, self._unsent_blocks = now_s, 0
             self._send_windows(self._resources.latest_bytes, False)
 
     def close(self) -> None:
@@ -154,6 +157,7 @@ class Scribe(Part):
             block.facts["left_out"] = [int(step in self.left_out) for step in steps]
         self._journal.write("steps", **block.as_record())
         self._add_block(block)
+        self._unsent_blocks += 1
         if block.clock == "host":
             total_us = map(sum, zip(*block.us.values(), strict=True))
             step_s = [us / 1e6 for us in map(sub, total_us, block.facts["validating_us"])]

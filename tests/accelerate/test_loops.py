@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from accelerate_perfkit import attach
-from perfkit import PerfKitError
+from perfkit import PerfKitError, PerfKitWarning
 from perfkit.analysis.summary import summarise
 from perfkit.runs.reader import read_run
 from tests.conformance.drivers.accelerate_loop import new_accelerator
@@ -380,3 +380,12 @@ def test_what_follows_the_last_phase_is_outside_wall_time(rig):
     loop_s = time.perf_counter() - start
     time.sleep(0.2)
     assert rig.report()["wall_s"] <= loop_s
+
+
+def test_a_changed_private_name_gives_a_warning_and_still_counts_steps(rig):
+    (model, optimizer), loader = rig.model(), rig.loader()
+    del rig.accelerator._optimizers
+    with pytest.warns(PerfKitWarning, match="coarser"):
+        for batch in loader:
+            rig.step(model, optimizer, batch)
+    assert rig.counts() == (6, 24)

@@ -158,6 +158,17 @@ def test_changed_private_names_give_one_warning_and_coarser_phases(pl, monkeypat
     assert all(phases_s[phase] > 0 for phase in ("forward", "backward", "optimizer", "validation"))
 
 
+def test_a_renamed_fetch_alone_gives_the_warning_too(pl, monkeypatch):
+    def renamed(actions, action):
+        return slot_for(actions, action.replace("train_dataloader_next", "fetch"))
+
+    slot_for = _actions.Actions._slot_for
+    monkeypatch.setattr(_actions.Actions, "_slot_for", renamed)
+    with pytest.warns(PerfKitWarning, match="coarser"):
+        new_trainer(pl).fit(module_class(pl)(), loader())
+    assert report()["steps"] == 6
+
+
 def test_sigterm_leaves_a_failed_record(pl):
     class Terminate(pl.Callback):
         def on_train_batch_end(self, trainer, *_):
