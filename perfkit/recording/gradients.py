@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,28 +61,41 @@ class _Model:
         self.last: torch.Tensor | None = None
         self._ledger = ledger
         self._hook = host.guarded(GradientWatch.name, self._on_gradient)
-        self._handles: dict[int, Any] = {}
-        # More than one where backward passes take turns, as a GAN's do.
-        self._lasts: set[int] = set()
+        #: Both by the parameter's id. There is more than one last parameter where backward passes
+        #: take turns, as a GAN's do.
+        self._on_lasts: dict[int, Any] = {}
+        self._probes: dict[int, tuple[torch.Tensor, Any]] = {}
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
+    def _on_gradient(self, parameter: torch.Tensor, _: object = None) -> None:
         self.last = parameter
         self._ledger.mark()
 
     def hook_all(self, *, forget: bool) -> None:
+        """With plain tensor hooks. A post-accumulate hook cannot be removed wholly: what stays of
+        it takes the GIL in every backward, at about a microsecond a parameter."""
         if forget:
-            self._lasts.clear()
+            self.unhook()
         for parameter in self.ddp.parameters():
-            if parameter.requires_grad and id(parameter) not in self._handles:
-                handle = parameter.register_post_accumulate_grad_hook(self._hook)
-                self._handles[id(parameter)] = handle
+            key = id(parameter)
+            if parameter.requires_grad and key not in self._probes and key not in self._on_lasts:
+                handle = parameter.register_hook(partial(self._hook, parameter))
+                self._probes[key] = parameter, handle
 
     def hook_last(self) -> None:
-        self._lasts.add(id(self.last))
-        if len(self._handles) > len(self._lasts):
-            self.unhook(keep=self._lasts)
-        self.last = None
+        last, self.last = self.last, None
+        if last is not None and id(last) not in self._on_lasts:
+            self._on_lasts[id(last)] = last.register_post_accumulate_grad_hook(self._hook)
+        if self._probes:
+            self._remove_probes()
 
-    def unhook(self, keep: Collection[int] = ()) -> None:
-        for key in [key for key in self._handles if key not in keep]:
-            self._handles.pop(key).remove()
+    def unhook(self) -> None:
+        self._remove_probes()
+        while self._on_lasts:
+            self._on_lasts.popitem()[1].remove()
+
+    def _remove_probes(self) -> None:
+        while self._probes:
+            parameter, handle = self._probes.popitem()[1]
+            handle.remove()
+            if not parameter._backward_hooks:
+                parameter._backward_hooks = None  # Even an empty dictionary would be called.

@@ -199,7 +199,9 @@ def weights_under_ddp_are_those_of_a_run_without_it(folder):
 def only_the_last_gradient_stays_hooked(folder):
     def count_hooks(accelerator):
         parameters = accelerator._models[0].parameters()
-        hooked.append(sum(bool(p._post_accumulate_grad_hooks) for p in parameters))
+        # Not even an empty dictionary of hooks: autograd would take the GIL to call it.
+        hooks = [(p._post_accumulate_grad_hooks, p._backward_hooks) for p in parameters]
+        hooked.append(sum(pair != (None, None) for pair in hooks))
 
     hooked, models = [], []
     train(Scenario(folder, world_size=2), after_step=count_hooks, before=models.append)
