@@ -118,7 +118,7 @@ def two_ranks(tmp_path_factory):
 def test_collections_on_different_steps_cost_both_ranks_time_and_have_no_culprit(two_ranks):
     report = two_ranks["collections"]
     assert causes(report)[0] == ("gc", [])
-    both_s = sum(rank["phases_s"]["gc"] for rank in report["ranks"])
+    both_s = 2 * report["steady"]["phases_s"]["gc"]  # Noise can stretch warm-up over a collection.
     assert report["findings"][0]["lost_s"] == pytest.approx(both_s, rel=0.25)
 
 
