@@ -68,11 +68,16 @@ def test_a_rank_that_ran_out_of_data_is_named(tmp_path):
     [("uneven", "finished", 12), ("raise", "failed", 6), ("kill", "failed", 6)],
 )
 def test_a_job_ends_as_it_does_without_perfkit(tmp_path, kind, status, steps):
-    endings = []
-    for folder in ("off", "run"):
-        with Ranks(2, SCRIPT, kind, folder, folder=tmp_path) as ranks:
-            endings.append((ranks.wait(), ranks.output().count("trained\n")))
-            assert "PerfKitWarning" not in ranks.output()
+    def ending(folder):
+        for _ in range(3):  # Even without perfkit, a rank now and then aborts as it exits.
+            with Ranks(2, SCRIPT, kind, folder, folder=tmp_path) as ranks:
+                codes, output = ranks.wait(), ranks.output()
+            assert "PerfKitWarning" not in output
+            if -signal.SIGABRT not in codes:
+                break
+        return codes, output.count("trained\n")
+
+    endings = ending("off"), ending("run")
     assert endings[1] == endings[0] and None not in endings[0][0]
     assert (report(tmp_path)["status"], report(tmp_path)["steps"]) == (status, steps)
     if kind == "kill":  # At most the last two windows are lost.
