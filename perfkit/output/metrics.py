@@ -124,7 +124,7 @@ def _percentiles(series: _Series, ranks: list[int]) -> _Figures:
         if not len(rows):
             continue
         rows = rows[np.argsort(-values[rows], kind="stable")]
-        for percent in (50, 95):  # As np.percentile gives them, at a tenth of its cost.
+        for percent in (50, 95):  # As np.percentile gives them, with no second sort.
             above, part = divmod((len(rows) - 1) * (100 - percent), 100)
             high, low = values[rows[above]], values[rows[above + bool(part)]]
             yield f"ranks/{name}/p{percent}", high + (low - high) * part / 100

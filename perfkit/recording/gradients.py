@@ -72,7 +72,7 @@ class _Model:
 
     def hook_all(self, *, forget: bool) -> None:
         """With plain tensor hooks. A post-accumulate hook cannot be removed wholly: what stays of
-        it takes the GIL in every backward, at about a microsecond a parameter."""
+        it takes the GIL once for its parameter in every backward."""
         if forget:
             self.unhook()
         for parameter in self.ddp.parameters():
@@ -85,8 +85,7 @@ class _Model:
         last, self.last = self.last, None
         if last is not None and id(last) not in self._on_lasts:
             self._on_lasts[id(last)] = last.register_post_accumulate_grad_hook(self._hook)
-        if self._probes:
-            self._remove_probes()
+        self._remove_probes()
 
     def unhook(self) -> None:
         self._remove_probes()

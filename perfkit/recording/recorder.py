@@ -25,7 +25,6 @@ from perfkit.recording.watchdog import Progress
 LEDGER = "the ledger"
 DEVICE_CLOCK = "the device clock"
 METER = "timers and counters"
-_BATCH_SIZES = "batch sizes"
 
 # A step with more segments than this, such as one with a long validation, goes out in pieces.
 _LONGEST_TAPE = 2_000
@@ -61,6 +60,7 @@ class Recorder:
         #: Set by the adapter once the step's update is done; the next batch then ends the step.
         self.step_is_done = False
 
+        self.saw_batch = guard.wrap("batch sizes", self._saw_batch)
         self.count = guard.wrap(METER, self._count)
         self.begin_timer = guard.wrap(METER, self._begin_timer)
         self._end_timer = guard.wrap(METER, self._end_timer_now)
@@ -122,17 +122,12 @@ class Recorder:
         self.open(label)
         return partial(self.close, label)
 
-    def saw_batch(self, batch: Any) -> None:
-        if _BATCH_SIZES in self._guard.off:
-            return
+    def _saw_batch(self, batch: Any) -> None:
         tape = self.ledger.tape
         tape.batches += 1
-        try:
-            tape.samples += batches.count_samples(batch)
-            if self.on_accelerator:
-                tape.batch_bytes += batches.count_bytes(batch)
-        except Exception as error:  # noqa: BLE001
-            self._guard.fail(_BATCH_SIZES, error)
+        tape.samples += batches.count_samples(batch)
+        if self.on_accelerator:
+            tape.batch_bytes += batches.count_bytes(batch)
 
     def next_batch(self) -> None:
         """A batch is about to be fetched, which ends the step if its update is done."""
@@ -148,7 +143,7 @@ class Recorder:
                 self._tend_device(tape, window_ended)
             step, off = tape.step + 1, self._guard.off
             for part, listener in self.step_listeners:
-                if not off or part not in off:
+                if part not in off:
                     try:
                         listener(step)
                     except Exception as error:  # noqa: BLE001
