@@ -50,13 +50,19 @@ class Guard:
         return guarded
 
     def fail(self, part: str, error: Exception) -> None:
-        """For the few places on the hot path that cannot afford `wrap`'s extra call."""
+        """Also for the one place on the hot path that cannot afford `wrap`'s extra call."""
         if self.strict or (self.setting_up and isinstance(error, PerfKitError)):
             raise error
         self.turn_off(part, f"{type(error).__name__}: {error}")
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
-        return self.wrap(part, function)(*args)
+        if part in self.off:
+            return None
+        try:
+            return function(*args)
+        except Exception as error:  # noqa: BLE001
+            self.fail(part, error)
+            return None
 
     def turn_off(self, part: str, reason: str) -> None:
         if part not in self.off:

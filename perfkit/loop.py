@@ -26,14 +26,14 @@ from perfkit.session import Session
 _NO_FORWARD, _EVALUATING, _LEARNING = range(3)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Pass:
     """One iteration over a loader."""
 
     loader: Any
     backwards_before: int
     start: Position | None = None
-    batches: int = 0
+    has_batches: bool = False
     has_trained: bool = False
 
 
@@ -56,28 +56,29 @@ class Loop:
         self._backwards = self._open_passes = 0
         self._has_trained_on_a_fetch = False
         # What has happened since the last backward, or the last batch found to be validation.
-        self._undecided: list[tuple[_Pass, int, int]] = []
+        #: The pass of each batch. These are counted as training until they turn out not to be.
+        self._undecided: list[_Pass] = []
+        self._counted_before = (0, 0, 0)
         self._undecided_from: Position | None = None
-        self._arrived: Position | None = None
         self._forward = _NO_FORWARD
         self._pass_without_backward: tuple[Position, Position] | None = None
 
         self._before_fetch = session.guarded(LEDGER, self._on_fetch)
-        self._after_fetch = session.guarded(LEDGER, self._on_batch)
         self._after_pass = session.guarded(LEDGER, self._on_pass_end)
         self._before_forward = session.guarded(LEDGER, self._on_forward)
         self._before_backward = session.guarded(LEDGER, self._on_backward)
+        self._credit = session.guarded(LEDGER, self._credit_training)
         self._before_update = session.guarded(LEDGER, self._on_update)
         session.on_stop.append(session.guarded(LEDGER, self._on_stop))
 
     def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a loader's batches, booking each fetch."""
         this = _Pass(loader, self._backwards)
-        close = self._ledger.close
+        before, close, saw_batch = self._before_fetch, self._ledger.close, self._recorder.saw_batch
         iterator, exhausted = None, False
         try:
             while True:
-                watched = self._before_fetch(this)
+                watched = before(this)
                 try:
                     if iterator is None:
                         iterator = make_iterator()
@@ -89,7 +90,9 @@ class Loop:
                 finally:
                     close(DATA)
                 if watched:
-                    self._after_fetch(this, box[0])
+                    this.has_batches = True
+                    self._undecided.append(this)
+                    saw_batch(box[0])
                 yield box.pop()
         finally:
             self._after_pass(this, exhausted)
@@ -98,13 +101,19 @@ class Loop:
         if id(model) in self._watched_models:
             return
         self._watched_models.add(id(model))
-        before, close = self._before_forward, self._ledger.close
+        before, close, open_ = self._before_forward, self._ledger.close, self._ledger.open
+        recorder, trained, key = self._recorder, self._trained_models, id(model)
 
         def make_wrapper(call: Function) -> Function:
             def forward(*args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling():
                     return call(*args, **kwargs)
-                label = before(model) or FORWARD
+                if recorder.step_is_done or not (
+                    key in trained and model.training and is_grad_enabled()
+                ):
+                    label = before(model) or FORWARD
+                elif open_(label := FORWARD):
+                    self._forward = _LEARNING
                 try:
                     return call(*args, **kwargs)
                 finally:
@@ -116,13 +125,17 @@ class Loop:
         wrap_call(self._session.patches, model, make_wrapper)
 
     def watch_backward(self, owner: Any, name: str) -> None:
-        session, before, close = self._session, self._before_backward, self._ledger.close
+        session, before, credit = self._session, self._before_backward, self._credit
+        recorder, open_, close = self._recorder, self._ledger.open, self._ledger.close
 
         def make_wrapper(function: Function) -> Function:
             def backward(*args: Any, **kwargs: Any) -> Any:
                 if is_dynamo_compiling():
                     return function(*args, **kwargs)
-                before()
+                if recorder.step_is_done or self._forward != _LEARNING:
+                    before()
+                elif open_(BACKWARD):
+                    credit()
                 try:
                     return function(*args, **kwargs)
                 finally:
@@ -141,6 +154,7 @@ class Loop:
         if key in self._optimizers:
             return
         self._optimizers.add(key)
+        open_, close = self._ledger.open, self._ledger.close
 
         def make_wrapper(function: Function) -> Function:
             def step(*args: Any, **kwargs: Any) -> Any:
@@ -149,11 +163,14 @@ class Loop:
                 if is_dynamo_compiling():
                     result = function(*args, **kwargs)
                 else:
-                    before(key)
+                    if recorder.step_is_done or self._undecided or len(self._optimizers) > 1:
+                        before(key)
+                    else:
+                        open_(OPTIMIZER)
                     try:
                         result = function(*args, **kwargs)
                     finally:
-                        recorder.ledger.close(OPTIMIZER)
+                        close(OPTIMIZER)
                 recorder.step_is_done = True  # Compiled code replays this, so its steps count too.
                 return result
 
@@ -180,8 +197,9 @@ class Loop:
             register_optimizer_step_post_hook(after).remove,
         ]
 
-    # These leave alone other threads, and what the user has already called validation. Each checks
-    # that for itself, since a step pays for every call.
+    # These leave alone other threads, and what the user has already called validation. A step pays
+    # about half a microsecond for each function that it passes through, so the wrappers above go
+    # round them where they would only open the phase, and small helpers are spelt out.
 
     def _on_fetch(self, this: _Pass) -> bool:
         ledger = self._ledger
@@ -191,10 +209,15 @@ class Loop:
             return False
         if self._undecided or self._pass_without_backward:
             self._settle()
-        self._next_batch()
+        if self._updated and self._recorder.step_is_done:
+            self._updated.clear()
+        self._recorder.next_batch()
         ledger.open(DATA)
+        tape = ledger.tape
         if self._undecided_from is None:
-            self._undecided_from = ledger.position
+            self._undecided_from = tape, len(tape.labels) - 1
+        if not (self._undecided and tape.batches):
+            self._counted_before = tape.batches, tape.samples, tape.batch_bytes
         if this.start is None:
             this.start = ledger.position
             self._open_passes += 1
@@ -202,12 +225,6 @@ class Loop:
         if not is_grad_enabled():
             self._forward = max(self._forward, _EVALUATING)
         return True
-
-    def _on_batch(self, this: _Pass, batch: Any) -> None:
-        this.batches += 1
-        self._arrived = self._ledger.position
-        size_bytes = batches.count_bytes(batch) if self._recorder.on_accelerator else 0
-        self._undecided.append((this, batches.count_samples(batch), size_bytes))
 
     def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
         ledger = self._ledger
@@ -218,10 +235,10 @@ class Loop:
         if self._backwards > this.backwards_before:
             if not self._undecided:  # The fetch that found the end belongs to the training pass.
                 self._undecided_from = None
-        elif this.batches and (exhausted or self._forward != _NO_FORWARD):
+        elif this.has_batches and (exhausted or self._forward != _NO_FORWARD):
             ledger.cross(ledger.label)
             self._pass_without_backward = (this.start, ledger.position)
-            if self._forward == _EVALUATING or not any(p is this for p, _, _ in self._undecided):
+            if self._forward == _EVALUATING or this not in self._undecided:
                 self._settle()
 
     def _on_stop(self) -> None:
@@ -241,11 +258,10 @@ class Loop:
             ledger.book_as_validation(self._undecided_from, (ledger.tape, len(ledger.tape.labels)))
         else:
             return
-        self._forget_undecided()
-
-    def _forget_undecided(self) -> None:
+        if self._undecided and (tape := ledger.tape).batches:
+            tape.batches, tape.samples, tape.batch_bytes = self._counted_before
         self._undecided.clear()
-        self._undecided_from = self._arrived = self._pass_without_backward = None
+        self._undecided_from = self._pass_without_backward = None
         self._forward = _NO_FORWARD
 
     def _on_forward(self, model: torch.nn.Module) -> int:
@@ -271,8 +287,8 @@ class Loop:
             self._end_step_without_fetch()
         ledger.open(BACKWARD)
         if ours:
-            if self._forward == _NO_FORWARD and self._arrived:
-                ledger.book_other_as(FORWARD, self._arrived, ledger.position)
+            if self._forward == _NO_FORWARD and self._undecided:
+                ledger.book_other_since_fetch(FORWARD)
                 self._session.note(
                     "No prepared model was called directly, so `forward` is all the time between "
                     "a batch's arrival and backward."
@@ -282,8 +298,8 @@ class Loop:
     def _on_update(self, optimizer: int) -> None:
         ledger = self._ledger
         if get_ident() == ledger.thread and not ledger.label & IN_VALIDATION:
-            if optimizer in self._updated and (
-                not self._has_trained_on_a_fetch or len(self._optimizers) == 1
+            if len(self._optimizers) == 1 or (
+                optimizer in self._updated and not self._has_trained_on_a_fetch
             ):
                 self._next_batch()
             self._updated.add(optimizer)
@@ -293,18 +309,16 @@ class Loop:
 
     def _credit_training(self) -> None:
         self._backwards += 1
-        tape = self._ledger.tape
-        for this, samples, size_bytes in self._undecided:
-            tape.batches += 1
-            tape.samples += samples
-            tape.batch_bytes += size_bytes
+        for this in self._undecided:
             if not this.has_trained:
                 this.has_trained = self._has_trained_on_a_fetch = True
-                tape.starts_epoch = True
+                self._ledger.tape.starts_epoch = True
                 if this.loader not in self._described:
                     self._described.add(this.loader)
                     self._session.write("loader", **batches.describe_loader(this.loader))
-        self._forget_undecided()
+        self._undecided.clear()
+        self._undecided_from = self._pass_without_backward = None
+        self._forward = _NO_FORWARD
 
     def _end_step_without_fetch(self) -> None:
         """Several optimizers share a batch's step, so with a loader only a fetch ends it."""

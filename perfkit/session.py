@@ -22,6 +22,7 @@ from perfkit.output.closing import ClosingReport
 from perfkit.phases import BUFFERS
 from perfkit.ranks import protocol, windows
 from perfkit.ranks.gatherer import Gatherer
+from perfkit.ranks.packets import Packets, WindowPacker
 from perfkit.ranks.sender import Sender
 from perfkit.recording import environment, locations
 from perfkit.recording.collectives import CollectiveProbe
@@ -95,19 +96,18 @@ class Session:
         guard.on_turn_off = self._on_turn_off
         self._resources = Resources(self)
         self._exchange = self._make_exchange()
-        send = self._exchange.add if self._exchange else lambda packet: self._publish({0: packet})
+        send = self._exchange.add if self._exchange else partial(self._publish, [0])
         self._scribe = Scribe(
             slots=self.recorder.slots,
             meter=self.recorder.meter,
             resources=self._resources,
             journal=self._journal,
-            windows=windows.WindowPacker(
-                settings.every_n, lambda: self.recorder.has_device_clock, send
-            ),
+            windows=WindowPacker(settings.every_n, lambda: self.recorder.has_device_clock, send),
             guard=guard,
             every_n=settings.every_n,
         )
         self._parts: list[Part] = []
+        self._window_takers: list[Part] = []
         self._workers: dict[Part, Worker] = {self._scribe: Worker(self._scribe, guard)}
         self._scribe.wake = self._workers[self._scribe].wake
         self._report = ClosingReport(self, self._journal) if job.rank == 0 else None
@@ -167,6 +167,8 @@ class Session:
         self._placement.check()
         self._parts = self._make_parts()
         self.guard.setting_up = False
+        if self.rank == 0:
+            self._window_takers = [part for part in self._parts if _overrides(part, "on_window")]
         for part in (self._exchange, self._report, *self._parts):
             if part and _overrides(part, "tick", "close"):
                 self._workers[part] = Worker(part, self.guard)
@@ -174,7 +176,7 @@ class Session:
             worker.start()
         self._each("prepare")
         hook_up(self)
-        self.recorder.step_listeners += [
+        self.recorder.step_calls.listeners += [
             (part.name, part.between_steps)
             for part in self._parts
             if _overrides(part, "between_steps")
@@ -216,15 +218,18 @@ class Session:
         for part in self._parts:
             self.guard.run(part.name, getattr(part, method), *args)
 
-    def _publish(self, packets: dict[int, windows.Packet]) -> None:
-        if self.rank == 0 and any(_overrides(part, "on_window") for part in self._parts):
+    def _publish(self, ranks: list[int], packets: Packets) -> None:
+        if self._window_takers:
             window = windows.merge(
+                ranks,
                 packets,
+                every_n=self.settings.every_n,
                 world_size=self.world_size,
                 ranks_per_replica=self.job.ranks_per_replica,
                 peak_tflops=self.settings.peak_tflops,
             )
-            self._each("on_window", window)
+            for part in self._window_takers:
+                self.guard.run(part.name, part.on_window, window)
 
     def stop(self, error: BaseException | None = None) -> None:
         """End wall time and take our hooks out. `finish` does the rest."""
@@ -293,9 +298,8 @@ class Session:
     def in_validation(self) -> bool:
         return bool(self.recorder.ledger.label & IN_VALIDATION)
 
-    @property
-    def recent_steps(self) -> Sequence[tuple[int, float]]:
-        return self._scribe.recent_steps
+    def recent_steps(self, most: int) -> Sequence[tuple[int, float]]:
+        return self._scribe.recent.latest(most)
 
     def run_folder(self, wait_s: float = 0.0) -> RunFolder | None:
         return self._placement.folder(wait_s)
@@ -312,6 +316,9 @@ class Session:
 
     def booked_to(self, slot: str) -> AbstractContextManager[None]:
         return Scope(self.recorder.begin_phase, slot)
+
+    def nudge(self) -> None:
+        self.recorder.step_calls.nudge()
 
     def leave_out(self, step: int) -> None:
         self._scribe.left_out.add(step)

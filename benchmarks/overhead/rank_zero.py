@@ -25,7 +25,8 @@ from perfkit.loop import Loop
 from perfkit.output.publisher import Publisher, Sink
 from perfkit.ranks import protocol
 from perfkit.ranks.gatherer import Gatherer
-from perfkit.ranks.windows import Packet, Window
+from perfkit.ranks.packets import Packet
+from perfkit.ranks.windows import Window
 from perfkit.recording.part import Host
 from perfkit.settings import resolve
 
@@ -63,11 +64,12 @@ class WatchedPublisher(Publisher):
         self.ranks_merged.append(len(window.ranks))
         super().on_window(window)
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         rows_before, start_s = len(self.rows), time.perf_counter()
-        super().between_steps(step)
+        due_step = super().between_steps(step)
         if len(self.rows) > rows_before:
             self.calls_s.append((start_s, time.perf_counter()))
+        return due_step
 
 
 def measure(folder: Path, step_s: float, periods: int, relay: bool) -> dict[str, Any]:

@@ -11,30 +11,27 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from perfkit.phases import PHASES
+from perfkit.ranks.packets import MEMORY
 
 if TYPE_CHECKING:
-    from perfkit.ranks.windows import Window
+    from perfkit.ranks.windows import Series, Window
 
 Row = dict[str, float]
 _Figures = Iterator[tuple[str, Any]]
-_Series = dict[str, NDArray[np.float32]]
 
 STEP_KEY = "perfkit/step"
 # A logger's call costs by the key. These two keep a row under 400 keys at any world size.
 _MOST_RANKS_WITH_SERIES = 64
 _MOST_RANKS_WITH_PHASES = 16
 _RANKS_NAMED = 3
+_PHASE_KEYS = {phase: f"perfkit/phase_ms/{phase}" for phase in PHASES}
+_MEMORY_KEYS = {name: f"perfkit/memory_bytes/{name}" for name in MEMORY}
 
 
-def phases_in(window: Window) -> set[str]:
-    return {phase for phase, ms in _mean_phase_ms(window).items() if ms}
-
-
-def _mean_phase_ms(window: Window) -> dict[str, float]:
-    """In one call of numpy's, each of which costs more than the sum that it makes here."""
-    table = np.array(list(window.phase_ms.values()))
-    return dict(zip(window.phase_ms, (table.sum(1) / table.shape[1]).tolist(), strict=True))
+def phases_in(window: Window) -> Iterator[str]:
+    return filter(window.mean.get, PHASES)
 
 
 def window_row(window: Window, topics: Collection[str], phases: Collection[str] = ()) -> Row:
@@ -43,67 +40,71 @@ def window_row(window: Window, topics: Collection[str], phases: Collection[str] 
     A phase that took no time is left out, unless `phases` has it: a chart of one that comes and
     goes needs its zeros.
     """
-    world_size = len(window.ranks) + len(window.missing_ranks)
-    figures: list[tuple[str, Any]] = []
-    series: _Series = {}
+    mean, figures, shown = window.mean, {}, []
     if "steps" in topics:
-        shown = {phase: ms for phase, ms in _mean_phase_ms(window).items() if ms or phase in phases}
-        figures += [(f"phase_ms/{phase}", ms) for phase, ms in shown.items()]
-        figures += _whole_job(window)
-        if world_size > 1:
-            series |= _telling_series(window)
-            figures.append(("ranks/slowest", window.ranks[series["work_ms"].argmax()]))
-            if world_size <= _MOST_RANKS_WITH_PHASES:
-                series |= {f"phase_ms/{phase}": window.phase_ms[phase] for phase in shown}
-    if "dataloader" in topics and (fetches := list(_dataloader(window))):
-        figures += fetches
-        series |= {"fetch_mean_ms": window.fetch_mean_ms, "fetch_max_ms": window.fetch_max_ms}
+        shown = [phase for phase in PHASES if mean[phase] or phase in phases]
+        figures = {_PHASE_KEYS[phase]: mean[phase] for phase in shown} | _whole_job(window)
+    if has_fetches := "dataloader" in topics and not math.isnan(mean["fetch_mean_ms"]):
+        figures |= _dataloader(window)
     if not figures:
         return {}
-    if world_size > 1:
-        figures += _missing(window)
-        spread = _each_rank if world_size <= _MOST_RANKS_WITH_SERIES else _percentiles
-        figures += spread(series, window.ranks)
+    if window.by_rank:
+        across = _across_ranks(window, shown if "steps" in topics else None, has_fetches)
+        figures |= {f"perfkit/{key}": value for key, value in across}
+    # Python's own numbers, without the digits that float32 makes up.
     return {STEP_KEY: window.step} | {
-        f"perfkit/{key}": _plain(value)
-        for key, value in figures
-        if value is not None and math.isfinite(value)
+        key: value if type(value) is int else float(f"{value:.6g}")
+        for key, value in figures.items()
+        if math.isfinite(value)
     }
 
 
-def _plain(value: Any) -> float:
-    """A Python number, without the digits that float32 makes up."""
-    return value if isinstance(value, int) else float(f"{value:.6g}")
+def _whole_job(window: Window) -> Row:
+    return {
+        "perfkit/step_ms": window.mean["step_ms"],
+        "perfkit/on_device_clock": int(window.clock == "device"),
+        "perfkit/throughput/samples_per_s": window.samples_per_s,
+        "perfkit/throughput/tokens_per_s": window.tokens_per_s,
+        "perfkit/throughput/mfu": window.mfu,
+    } | {key: window.highest[name] for name, key in _MEMORY_KEYS.items()}
 
 
-def _whole_job(window: Window) -> _Figures:
-    yield "step_ms", window.step_ms.sum() / len(window.ranks)
-    yield "on_device_clock", int(window.clock == "device")
-    yield "throughput/samples_per_s", window.samples_per_s
-    yield "throughput/tokens_per_s", window.tokens_per_s
-    yield "throughput/mfu", window.mfu
-    for name, sizes in window.memory_bytes.items():
-        yield f"memory_bytes/{name}", np.fmax.reduce(sizes)
+def _dataloader(window: Window) -> Row:
+    slowest = np.nanargmax(window.by_rank["fetch_mean_ms"]) if window.by_rank else 0
+    return {
+        "perfkit/dataloader/fetch_mean_ms": window.mean["fetch_mean_ms"],
+        "perfkit/dataloader/fetch_max_ms": window.highest["fetch_max_ms"],
+        "perfkit/dataloader/slowest_rank": window.ranks[slowest],
+        "perfkit/dataloader/slowest_mean_ms": window.highest["fetch_mean_ms"],
+    }
 
 
-def _telling_series(window: Window) -> _Series:
+def _across_ranks(window: Window, phases: list[str] | None, has_fetches: bool) -> _Figures:
+    """With no `phases`, steps are not a topic."""
+    world_size, by_rank = len(window.ranks) + len(window.missing_ranks), window.by_rank
+    series: Series = {}
+    if phases is not None:
+        series |= _telling_series(window)
+        yield "ranks/slowest", window.ranks[series["work_ms"].argmax()]
+        if world_size <= _MOST_RANKS_WITH_PHASES:
+            series |= {f"phase_ms/{phase}": by_rank[phase] for phase in phases}
+    if has_fetches:
+        series |= {name: by_rank[name] for name in ("fetch_mean_ms", "fetch_max_ms")}
+    yield from _missing(window)
+    spread = _each_rank if world_size <= _MOST_RANKS_WITH_SERIES else _percentiles
+    yield from spread(series, window.ranks)
+
+
+def _telling_series(window: Window) -> Series:
     """What tells ranks apart. Their steps take equally long, whichever is slow."""
-    wait_ms = window.phase_ms["wait"]
-    work_ms = np.maximum(window.step_ms - window.phase_ms["comm"] - wait_ms, 0)
-    series = {"work_ms": work_ms, "phase_ms/wait": wait_ms}
-    memory = "device_peak" if "device_peak" in window.memory_bytes else "host"
-    if memory in window.memory_bytes:
-        series[f"memory_bytes/{memory}"] = window.memory_bytes[memory]
-    return series
-
-
-def _dataloader(window: Window) -> _Figures:
-    means_ms = window.fetch_mean_ms.tolist()
-    if known_ms := [ms for ms in means_ms if not math.isnan(ms)]:
-        yield "dataloader/fetch_mean_ms", sum(known_ms) / len(known_ms)
-        yield "dataloader/fetch_max_ms", np.fmax.reduce(window.fetch_max_ms)
-        yield "dataloader/slowest_rank", window.ranks[means_ms.index(max(known_ms))]
-        yield "dataloader/slowest_mean_ms", max(known_ms)
+    by_rank = window.by_rank
+    work_ms = np.maximum(by_rank["step_ms"] - by_rank["comm"] - by_rank["wait"], 0)
+    memory = "host" if math.isnan(window.highest["device_peak"]) else "device_peak"
+    return {
+        "work_ms": work_ms,
+        "phase_ms/wait": by_rank["wait"],
+        f"memory_bytes/{memory}": by_rank[memory],
+    }
 
 
 def _missing(window: Window) -> _Figures:
@@ -112,13 +113,13 @@ def _missing(window: Window) -> _Figures:
         yield f"ranks/missing_{place}", rank
 
 
-def _each_rank(series: _Series, ranks: list[int]) -> _Figures:
+def _each_rank(series: Series, ranks: list[int]) -> _Figures:
     for row, rank in enumerate(ranks):
         for name, values in series.items():
             yield f"rank_{rank}/{name}", values[row]
 
 
-def _percentiles(series: _Series, ranks: list[int]) -> _Figures:
+def _percentiles(series: Series, ranks: list[int]) -> _Figures:
     for name, values in series.items():
         rows = np.flatnonzero(np.isfinite(values))
         if not len(rows):

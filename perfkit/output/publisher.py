@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from perfkit.output.metrics import STEP_KEY, Row, phases_in, summary_row, window_row
 from perfkit.output.wandb_run import WandbRun, active_run
-from perfkit.recording.part import Host, Part
+from perfkit.recording.part import NEVER, Host, Part
 
 if TYPE_CHECKING:
     from perfkit.ranks.windows import Window
@@ -33,7 +34,13 @@ class Sink:
 
 def is_wandb(logger: Any) -> bool:
     """Whether this is a framework's logger for wandb, whose run goes in `wandb_runs`."""
-    return any(cls.__name__ in ("WandbLogger", "WandBTracker") for cls in type(logger).__mro__)
+    kind: type = type(logger)
+    return _is_wandb_class(kind)
+
+
+@lru_cache(maxsize=16)
+def _is_wandb_class(kind: type) -> bool:
+    return any(cls.__name__ in ("WandbLogger", "WandBTracker") for cls in kind.__mro__)
 
 
 class _Logger:
@@ -86,16 +93,18 @@ class Publisher(Part):
         self._now = max(self._now, window.step)
         if not (self._runs or self._current_runs() or list(self._find_sinks())):
             return
-        self._phases |= phases_in(window)
+        self._phases.update(phases_in(window))
         if row := window_row(window, self._host.topics, self._phases):
             if len(self._rows) == _MOST_ROWS:
                 self._host.write("dropped", what="windows on their way to the loggers", count=1)
             self._rows.append(row)
+            self._host.nudge()
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         if self._rows:
             with self._host.booked_to("logging"):
                 self._publish(self._rows.popleft(), step)
+        return step + 1 if self._rows else NEVER
 
     def on_report(self, summary: dict[str, Any] | None) -> None:
         while self._rows:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import Any
 
 from perfkit.guard import Guard
 from perfkit.ranks import protocol
+from perfkit.ranks.arrivals import MOST_WINDOWS, Arrivals
+from perfkit.ranks.packets import Packet, Packets, index_of
 from perfkit.ranks.protocol import Board, Keys
-from perfkit.ranks.windows import Packet, index_of, packet_size_bytes
 from perfkit.recording.part import Part
 from perfkit.recording.placement import Placement
 from perfkit.runs import writer
@@ -21,7 +23,6 @@ from perfkit.runs import writer
 # How long after rank 0's own a window waits for the others, beyond the exchange's own delay.
 # It covers the few seconds between two readings of an NPU's events.
 _GRACE_S = 6.0
-_MOST_WINDOWS = 256
 # Each file that is written takes the GIL from training three times.
 _MOST_COPIES_A_TICK = 32
 _FIRST_PERIOD_S = 0.02
@@ -43,14 +44,13 @@ class Gatherer(Part):
         board: Board,
         placement: Placement,
         guard: Guard,
-        deliver: Callable[[dict[int, Packet]], None],
+        deliver: Callable[[list[int], Packets], None],
     ) -> None:
         self._shared_store = store
         self._store: Any = None
         self._keys = keys
         self._peers = range(1, world_size)
         self._message_keys = [keys.message(rank) for rank in self._peers]
-        self._packet_bytes = packet_size_bytes(every_n)
         self._board = board
         self._placement = placement
         self._copy_record = guard.wrap("rank 0's copy of the others' records", self._append_copy)
@@ -61,12 +61,11 @@ class Gatherer(Part):
         #: Cleared when the run has failed, so that it ends as fast as it would without perfkit.
         self.waits_at_end = True
         self._posted: dict[str, Any] | None = None
-        self._own: deque[tuple[float, Packet]] = deque(maxlen=_MOST_WINDOWS)
-        self._arrived: dict[int, dict[int, Packet]] = defaultdict(dict)
+        self._own: deque[tuple[float, Packet]] = deque(maxlen=MOST_WINDOWS)
+        self._arrivals = Arrivals(world_size, every_n)
         self._uncopied: dict[int, list[bytes]] = {}
         self._copies: dict[int, Path] = {}
-        self._delivered = -1
-        self._last_window = [-1] * world_size
+        self._receipts = b""
         self._record_bytes = [0] * world_size
         self._ended: set[int] = set()
 
@@ -101,41 +100,41 @@ class Gatherer(Part):
         if self._placement.word and not self._board.read("run"):
             self._board.post("run", self._placement.word)
         self._post_board()
-        before = (self._last_window[:], self._record_bytes[:])
-        for rank, message in enumerate(self._store.multi_get(self._message_keys), 1):
-            self._take(rank, message)
-        if (self._last_window, self._record_bytes) != before:
-            self._post_receipts()
+        self._take(self._store.multi_get(self._message_keys))
+        self._post_receipts()
 
     def _post_receipts(self) -> None:
-        receipts = map(protocol.RECEIPT.pack, self._last_window, self._record_bytes)
-        self._store.set(self._keys.receipts, b"".join(receipts))
+        last_windows = self._arrivals.last.tolist()
+        receipts = b"".join(map(protocol.RECEIPT.pack, last_windows, self._record_bytes))
+        if receipts != self._receipts:
+            self._store.set(self._keys.receipts, receipts)
+            self._receipts = receipts
 
     def _post_board(self) -> None:
         if (values := self._board.values) is not self._posted:
             self._store.set(self._keys.board, json.dumps(values))
             self._posted = values
 
-    def _take(self, rank: int, message: bytes) -> None:
-        """Take what is new in a message."""
-        start, length, ended = protocol.MESSAGE_HEAD.unpack_from(message)
-        if ended:
-            self._ended.add(rank)
-        record_end = protocol.MESSAGE_HEAD.size + length
-        if (new_bytes := start + length - self._record_bytes[rank]) > 0:
-            self._record_bytes[rank] += new_bytes
-            self._uncopied.setdefault(rank, []).append(message[record_end - new_bytes : record_end])
-        size = self._packet_bytes
-        if (len(message) - record_end) % size == 0:  # Otherwise its `every_n` is not ours.
-            last, arrived = self._last_window[rank], self._arrived
-            # Newest first, since the older ones stay in the message until our receipt arrives.
-            for offset in range(len(message) - size, record_end - 1, -size):
-                if (index := index_of(message, offset)) <= last:
-                    break
-                if offset + size == len(message):
-                    self._last_window[rank] = index
-                if index > self._delivered:
-                    arrived[index][rank] = message[offset : offset + size]
+    def _take(self, messages: list[bytes]) -> None:
+        """Take what is new in each rank's message."""
+        ranks, starts, sizes, offset = [], [], [], 0
+        head = protocol.MESSAGE_HEAD
+        for rank, message in enumerate(messages, 1):
+            start, length, ended = head.unpack_from(message)
+            if ended:
+                self._ended.add(rank)
+            record_at = len(message) - length - -length % 4
+            if (new_bytes := start + length - self._record_bytes[rank]) > 0:
+                self._record_bytes[rank] += new_bytes
+                news = message[record_at + length - new_bytes : record_at + length]
+                self._uncopied.setdefault(rank, []).append(news)
+            if record_at > head.size:
+                ranks.append(rank)
+                starts.append(offset + head.size)
+                sizes.append(record_at - head.size)
+            offset += len(message)
+        if ranks:
+            self._arrivals.add(b"".join(messages), ranks, starts, sizes)
 
     def _write_copies(self, most: int | None) -> None:
         """Those that have waited longest come first."""
@@ -150,18 +149,16 @@ class Gatherer(Part):
             writer.append(self._copies[rank], data)
 
     def _deliver_windows(self, *, last: bool) -> None:
+        if not self._own:
+            return
+        reached = self._arrivals.last.tolist()
+        all_reached = min(
+            (reached[rank] for rank in self._peers if rank not in self._ended), default=math.inf
+        )
         while self._own:
             since_s, own = self._own[0]
-            index = index_of(own)
             overdue = last or time.monotonic() > since_s + self.grace_s
-            if not overdue and any(
-                self._last_window[rank] < index and rank not in self._ended for rank in self._peers
-            ):
+            if not overdue and all_reached < index_of(own):
                 break
             self._own.popleft()
-            self._delivered = index
-            self._deliver({0: own, **self._arrived.pop(index, {})})
-        indices = sorted(self._arrived)
-        for position, index in enumerate(indices):
-            if index <= self._delivered or position >= _MOST_WINDOWS:
-                del self._arrived[index]
+            self._deliver(*self._arrivals.take(own))

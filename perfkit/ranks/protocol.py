@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 # Where the record's bytes start in the file, how many there are, and whether the rank has ended.
+# The packets follow, and then those bytes, padded to a multiple of four.
 MESSAGE_HEAD = struct.Struct("<qq?7x")
 # For each rank in turn: the last window's index, and the record's bytes, that rank 0 has.
 RECEIPT = struct.Struct("<qq")

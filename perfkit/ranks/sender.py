@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from perfkit.ranks import protocol
+from perfkit.ranks.packets import Packet, index_of
 from perfkit.ranks.protocol import Board, Keys
-from perfkit.ranks.windows import Packet, index_of
 from perfkit.recording.part import Part
 from perfkit.recording.placement import Placement
 
@@ -114,7 +114,7 @@ class Sender(Part):
         windows = waiting[: max(_MESSAGE_BYTES // len(waiting[0]), 1)] if waiting else []
         whole = len(record) == len(self._record) and len(windows) == len(waiting)
         head = protocol.MESSAGE_HEAD.pack(self._record_start, len(record), ended and whole)
-        message = b"".join([head, record, *windows])
+        message = b"".join([head, *windows, record, bytes(-len(record) % 4)])
         if message != self._sent:
             self._store.set(self._keys.message(self._rank), message)
             self._sent = message

@@ -45,7 +45,7 @@ class CollectiveProbe(Part):
     def begin(self, step: int) -> None:
         self._first_step = step
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         if self._probing:
             self._on_phase("other")
             self.release()
@@ -56,6 +56,9 @@ class CollectiveProbe(Part):
             self._probing = self._issued is not None
             if self._probing:
                 self._host.phase_listeners.append(self._listener)
+        return step + (
+            1 if self._probing or taken < _PROBED_STEPS[-1] else -taken % _PROBE_EVERY or 1
+        )
 
     def _on_phase(self, phase: str) -> None:
         issued = collectives_issued()

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import add, sub
-from typing import cast
+from typing import Any, TypeVar, cast
 
 from perfkit.phases import DISPATCH
-from perfkit.recording.spool import Repeat, unpack_repeats
+from perfkit.recording.repeats import Pattern, Repeat
+from perfkit.recording.spool import Entry
 from perfkit.recording.tape import COMPILE, DATA, H2D, IN_VALIDATION, Pause, Slots, Tape
 from perfkit.runs.block import Block
 
@@ -23,11 +24,11 @@ from perfkit.runs.block import Block
 _DRIFT = 1e-4
 
 _LONGEST = "longest_fetch_us"
-# The longest fetch of a step with one batch is all of its `data`, to which this is cut down.
-_WHOLE = 1 << 60
 
-# By label, the nanoseconds of each step, and last of the one that has not ended.
-_Columns = dict[int, list[int]]
+K = TypeVar("K")
+_Columns = dict[K, list[int]]
+# The first row, and for each row from there a repeat or the pattern's blank.
+_Stretch = tuple[int, Pattern, list[Repeat]]
 
 
 class Fold:
@@ -37,81 +38,87 @@ class Fold:
         self._slots = slots
         self._clock = clock
         self._in_a_fetch = (DATA, H2D, slots.label(DISPATCH))
-        #: Nanoseconds by label, of the step that has not ended yet.
-        self._unfinished: dict[int, int] = {}
-        self._backlog_ns = 0
-        #: The step that has not ended yet, and the labels of the last tape.
+        #: The step that has not ended yet, and its nanoseconds by label.
         self._step = 0
-        self._labels: list[int] = []
+        self._unfinished: dict[int, int] = defaultdict(int)
+        self._backlog_ns = 0
+        self._pattern = Pattern([])
 
-    def __call__(self, tapes: Sequence[Tape | Repeat]) -> Block | None:
-        """The steps that end in `tapes`, which must follow one another without a gap."""
-        columns: _Columns = defaultdict(([0] * (len(tapes) + 1)).copy)
-        for label, ns in self._unfinished.items():
-            columns[label][0] = ns
-        facts: dict[str, list[int]] = defaultdict(list)
-        n = 0
-        for kind, group in groupby(tapes, type):
-            if kind is Tape:
-                for tape in cast(Iterator[Tape], group):
-                    n += self._add_tape(tape, columns, n, facts)
+    def __call__(self, entries: Sequence[Entry]) -> Block | None:
+        """The steps that end in `entries`, which must follow one another without a gap."""
+        stretches, tapes, n = self._sort(entries)
+        us: _Columns[int] = defaultdict(([0] * n).copy)
+        facts: _Columns[str] = defaultdict(([0] * n).copy)
+        if self._clock == "host":
+            facts["batches"] = [1] * n
+        for row, pattern, repeats in stretches:
+            if any(map(any, repeats)):
+                rows = slice(row, row + len(repeats))
+                facts["samples"][rows], facts["batch_bytes"][rows], sums = pattern.add_up(repeats)
+                for label, column in sums.items():
+                    us[label][rows] = column
+        for row, tape in tapes:
+            self._add_tape(tape)
+            if tape.ends_step:
+                self._end_step(tape, row, us, facts)
+        return self._block(n, us, facts) if n else None
+
+    def _sort(self, entries: Sequence[Entry]) -> tuple[list[_Stretch], list[tuple[int, Tape]], int]:
+        """Into the repeats of each pattern, the tapes with their rows, and the number of rows."""
+        start = 0
+        repeats: list[Repeat] = []
+        stretches, tapes = [(start, self._pattern, repeats)], []
+        for kind, group in groupby(cast(list[Any], entries), type):
+            if kind is tuple:
+                repeats += group
+            elif kind is Tape:
+                for tape in group:
+                    tapes.append((row := start + len(repeats), tape))
+                    self._step = tape.step - row
+                    repeats += [self._pattern.blank] * tape.ends_step
             else:
-                n += self._add_repeats(cast(Iterator[Repeat], group), columns, n, facts)
-        self._unfinished = {label: column[n] for label, column in columns.items() if column[n]}
-        return self._block(columns, n, facts) if n else None
+                start, self._pattern, repeats = start + len(repeats), next(group), []
+                stretches.append((start, self._pattern, repeats))
+        self._step += (n := start + len(repeats))
+        return stretches, tapes, n
 
-    def _add_tape(
-        self, tape: Tape, columns: _Columns, row: int, facts: dict[str, list[int]]
-    ) -> bool:
-        """True if it ends a step."""
-        spent_ns = list(map(sub, tape.times_ns[1:], tape.times_ns))
+    def _add_tape(self, tape: Tape) -> None:
+        times_ns = tape.times_ns
+        spent_ns = list(map(sub, times_ns[1:], times_ns))
         backlog_ns = None
         if self._clock == "device":
             host_ns, spent_ns = spent_ns, [round(ms * 1e6) for ms in tape.device_ms]
             backlog_ns = self._backlog(spent_ns, host_ns)
+        step_ns = self._unfinished
         for label, ns in zip(tape.labels, spent_ns, strict=True):
-            columns[label][row] += ns
+            step_ns[label] += ns
         if tape.pauses:
-            _carve(columns, row, tape, spent_ns, backlog_ns)
-        if tape.ends_step and self._clock == "host":
+            _carve(step_ns, tape, spent_ns, backlog_ns)
+
+    def _end_step(self, tape: Tape, row: int, us: _Columns[int], facts: _Columns[str]) -> None:
+        for label, ns in self._unfinished.items():
+            us[label][row] = (ns + 500) // 1000
+        self._unfinished.clear()
+        if self._clock == "host":
             for name in Tape.FACTS:
-                facts[name].append(int(getattr(tape, name)))
-            facts[_LONGEST].append(self._longest_fetch_us(tape) if tape.batches > 1 else _WHOLE)
-        self._step, self._labels = tape.step + tape.ends_step, tape.labels
-        return tape.ends_step
+                facts[name][row] = int(getattr(tape, name))
+            if tape.batches > 1:
+                facts[_LONGEST][row] = self._longest_fetch_us(tape)
 
-    def _add_repeats(
-        self, repeats: Iterable[Repeat], columns: _Columns, row: int, facts: dict[str, list[int]]
-    ) -> int:
-        """A column at a time, since they all cross the same boundaries. Gives their number."""
-        samples, batch_bytes, *edges_ns = unpack_repeats(repeats, len(self._labels))
-        n = len(samples)
-        rows = slice(row, row + n)
-        for label, starts_ns, ends_ns in zip(self._labels, edges_ns, edges_ns[1:], strict=False):
-            column = columns[label]
-            column[rows] = map(add, column[rows], map(sub, ends_ns, starts_ns))
-        facts["batches"] += [1] * n
-        facts["samples"] += samples
-        facts["batch_bytes"] += batch_bytes
-        facts["starts_epoch"] += [0] * n
-        facts[_LONGEST] += [_WHOLE] * n
-        self._step += n
-        return n
-
-    def _block(self, columns: _Columns, n: int, facts: dict[str, list[int]]) -> Block:
-        us: dict[str, list[int]] = {}
-        validating_us = [0] * n
-        for label, column_ns in sorted(columns.items()):
-            del column_ns[n:]
-            if any(column_ns):
-                column, slot = [(ns + 500) // 1000 for ns in column_ns], self._slots.name(label)
+    def _block(self, n: int, by_label: _Columns[int], facts: _Columns[str]) -> Block:
+        us: _Columns[str] = {}
+        for label, column in sorted(by_label.items()):
+            if any(column):
+                slot = self._slots.name(label)
                 us[slot] = list(map(add, us[slot], column)) if slot in us else column
                 if label & IN_VALIDATION:
-                    validating_us = list(map(add, validating_us, column))
-        longest_us = facts.pop(_LONGEST, None)
-        if longest_us and "data" in us and max(facts["batches"]) > 1:
-            facts[_LONGEST] = list(map(min, longest_us, us["data"]))
-        return Block(self._clock, self._step - n, n, us, {"validating_us": validating_us, **facts})
+                    facts["validating_us"] = list(map(add, facts["validating_us"], column))
+        if (longest_us := facts.pop(_LONGEST, None)) and "data" in us:
+            # The longest fetch of a step with one batch is all of its `data`.
+            steps = zip(facts["batches"], longest_us, us["data"], strict=True)
+            facts[_LONGEST] = [min(one, all_) if count > 1 else all_ for count, one, all_ in steps]
+        facts = {name: column for name, column in facts.items() if any(column)}
+        return Block(self._clock, self._step - n, n, us, facts)
 
     def unfinished_us(self) -> dict[str, int]:
         """The time since the last step that ended, by slot."""
@@ -143,13 +150,13 @@ class Fold:
 
 
 def _carve(
-    columns: _Columns, row: int, tape: Tape, spent_ns: list[int], backlog_ns: list[int] | None
+    step_ns: dict[int, int], tape: Tape, spent_ns: list[int], backlog_ns: list[int] | None
 ) -> None:
     """Move each pause's time from the segments that it overlaps to its own label.
 
     On the device clock a pause costs nothing while the device still works off its backlog.
     """
-    times_ns = tape.times_ns
+    times_ns, labels = tape.times_ns, tape.labels
     for start_ns, end_ns, label in _disjoint(tape.pauses):
         index = max(bisect_right(times_ns, start_ns) - 1, 0)
         while index < len(spent_ns) and times_ns[index] < end_ns:
@@ -157,8 +164,8 @@ def _carve(
             overlap_ns = min(end_ns, times_ns[index + 1]) - max(start_ns, idle_from_ns)
             if (taken_ns := min(overlap_ns, spent_ns[index])) > 0:
                 spent_ns[index] -= taken_ns
-                columns[tape.labels[index]][row] -= taken_ns
-                columns[label | tape.labels[index] & IN_VALIDATION][row] += taken_ns
+                step_ns[labels[index]] -= taken_ns
+                step_ns[label | labels[index] & IN_VALIDATION] += taken_ns
             index += 1
 
 

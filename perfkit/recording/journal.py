@@ -32,7 +32,7 @@ class Journal:
         self._lines: deque[tuple[str, dict[str, Any]]] = deque()
         self._unplaced = bytearray()
         self._placed = False
-        self._path: str | None = None
+        self._file: writer.Appender | None = None
         self._waiting_since_s: float | None = None
         self._warned_of_delay = self._ended = False
         #: Gets every byte too, where rank 0 cannot see this rank's disk.
@@ -48,25 +48,27 @@ class Journal:
 
     def flush(self, *, urgent: bool = False, last: bool = False) -> None:
         """`urgent` says that there is more than a header to lose by waiting for rank 0."""
-        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        lines = []
+        for _ in range(len(self._lines)):
+            lines.append(writer.encode_line(*self._lines.popleft()))
         for what, count in list(self.dropped.items()):
             if count:
                 self.dropped[what] -= count
-                lines.append(("dropped", {"what": what, "count": count}))
-        data = b"".join(writer.encode_line(*line) for line in lines)
+                lines.append(writer.encode_line("dropped", {"what": what, "count": count}))
+        data = b"".join(lines)
         if self._placed:
-            self._put(data)
+            self._put(data, last)
         else:
             self._unplaced += data
             if self._rank == 0 or self._has_waited_for_word(urgent, last):
-                self._place()
+                self._place(last)
         self._ended = last
 
-    def _place(self) -> None:
+    def _place(self, last: bool) -> None:
         self._placed = True
         if folder := self._guard.run(_FILE, self._placement.settle):
-            self._path = str(folder.record(self._rank))
-        self._put(bytes(self._unplaced))
+            self._file = writer.Appender(folder.record(self._rank))
+        self._put(bytes(self._unplaced), last)
         self._unplaced.clear()
         self._placement.announce()
 
@@ -79,19 +81,17 @@ class Journal:
         waited = self._waiting_since_s is not None and now_s > self._waiting_since_s + _PATIENCE_S
         return bool(self._placement.word or last or waited or len(self._unplaced) > _MOST_BYTES)
 
-    def _put(self, data: bytes) -> None:
-        if not data:
-            return
-        if self.relay and not self._placement.shares_disk:
+    def _put(self, data: bytes, last: bool) -> None:
+        if data and self.relay and not self._placement.shares_disk:
             self.relay(data)
-        if self._path is None:
+        if self._file is None:
             return
         start_s = time.monotonic()
-        self._guard.run(_FILE, writer.append, self._path, data)
+        self._guard.run(_FILE, self._file.append, data, last)
         took_s = time.monotonic() - start_s
         if took_s > _SLOW_WRITE_S and not self._warned_of_delay and not self._guard.off:
             self._warned_of_delay = True
-            warn(f"a write to {self._path} took {took_s:.0f} s; training did not wait for it")
+            warn(f"a write to {self._file.path} took {took_s:.0f} s; training did not wait for it")
 
     @property
     def is_whole(self) -> bool:

@@ -9,6 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from perfkit.recording.tape import (
+    DATA,
     FORWARD,
     IN_VALIDATION,
     OTHER,
@@ -64,13 +65,16 @@ class Ledger:
         """The segment under way."""
         return self.tape, len(self.tape.labels) - 1
 
-    def open(self, label: int) -> None:
+    def open(self, label: int) -> bool:
+        """True on the training thread, outside validation."""
         if get_ident() != self.thread:
-            return
+            return False
         outer = self.label
         self._innermost = (label, outer, self._innermost)
         if outer & IN_VALIDATION:
-            label = outer if label <= FORWARD else label | IN_VALIDATION
+            if label > FORWARD and label | IN_VALIDATION != outer:
+                self.cross(label | IN_VALIDATION)
+            return False
         if label != outer:
             # `cross`, spelt out here and in `close`, since a step pays for a dozen of these.
             tape, clock_ns = self.tape, self.clock_ns
@@ -79,6 +83,7 @@ class Ledger:
             self.label = label
             if self.stamp or self.phase_listeners:
                 self._announce()
+        return True
 
     def close(self, label: int) -> None:
         """End the innermost phase with this label, and any left open inside it."""
@@ -143,19 +148,19 @@ class Ledger:
     def book_as_validation(self, start: Position, end: Position) -> None:
         """Rebook the segments from `start` up to `end`, as far as they are still on this tape."""
         labels = self.tape.labels
-        for index in self._indices(start, end):
+        for index in range(*(at if tape is self.tape else 0 for tape, at in (start, end))):
             label = labels[index]
             absorbed = label <= FORWARD or label == OTHER
             labels[index] = VALIDATION if absorbed else label | IN_VALIDATION
 
-    def book_other_as(self, label: int, start: Position, end: Position) -> None:
+    def book_other_since_fetch(self, label: int) -> None:
+        """Rebook the `other` between the last `data` and the segment under way."""
         labels = self.tape.labels
-        for index in self._indices(start, end):
+        for index in reversed(range(len(labels) - 1)):
+            if labels[index] == DATA:
+                break
             if labels[index] == OTHER:
                 labels[index] = label
-
-    def _indices(self, start: Position, end: Position) -> range:
-        return range(*(index if tape is self.tape else 0 for tape, index in (start, end)))
 
     def cut(self, *, ends_step: bool) -> Tape:
         """Close the tape at this moment and go on with a new one."""

@@ -72,8 +72,9 @@ class ModuleTimers(Part):
                 match.module.register_forward_hook(_Hook(leave, match), always_call=True),
             ]
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         self._write_if_grown()
+        return step + 1
 
     def end(self) -> None:
         self._write_if_grown()

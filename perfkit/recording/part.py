@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from perfkit.ranks.windows import Window
     from perfkit.runs.layout import RunFolder
     from perfkit.settings import Settings
+
+#: A step that no run reaches.
+NEVER = sys.maxsize
 
 
 class Part:
@@ -35,11 +39,13 @@ class Part:
     def begin(self, step: int) -> None:
         """On the training thread, once wall time runs and before `step`, the first, is fetched."""
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         """On the training thread, as `step` begins. Time spent here is part of `step`.
 
         The step may never finish: the fetch that follows can be the one that finds no more data.
+        Gives the next step that needs this call. It may come sooner, and does after `Host.nudge`.
         """
+        return NEVER
 
     def tick(self) -> None:
         """On the part's own thread: at once, then every `period_s`."""
@@ -96,12 +102,11 @@ class Host(Protocol):
     def step(self) -> int:
         """The step under way. Safe on any thread."""
 
-    @property
-    def recent_steps(self) -> Sequence[tuple[int, float]]:
-        """`(step, host seconds)` of the latest few hundred steps, oldest first.
+    def recent_steps(self, most: int) -> Sequence[tuple[int, float]]:
+        """`(step, host seconds)` of the latest steps, up to a few hundred, oldest first.
 
         Validation and the steps left out of the statistics are not in it. It is brought up to date
-        in place, once a window and at least every 5 s: copy or slice it before going through it.
+        once a window and at least every 5 s.
         """
 
     @property
@@ -119,6 +124,9 @@ class Host(Protocol):
 
     def booked_to(self, slot: str) -> AbstractContextManager[None]:
         """On the training thread: book the time inside to a phase, such as `profiling`."""
+
+    def nudge(self) -> None:
+        """Have `between_steps` called as the next step begins. Safe on any thread."""
 
     def leave_out(self, step: int) -> None:
         """Keep `step` out of step statistics and findings. Call it before that step ends."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from typing import Any
 
 from perfkit.recording import dynamo
 from perfkit.recording.ledger import Ledger
-from perfkit.recording.part import Host, Part
+from perfkit.recording.part import NEVER, Host, Part
 from perfkit.recording.tape import COMPILE, GC
 
 
@@ -34,9 +35,14 @@ class Pauses(Part):
         gc.callbacks.append(self._on_gc)
         self.between_steps(step)
 
-    def between_steps(self, step: int) -> None:
-        if not self._registered:  # Dynamo may be loaded late, and a reset drops its callbacks.
-            self._registered = dynamo.watch_compiles(self._on_compile_start, self._on_compile_end)
+    def between_steps(self, step: int) -> int:
+        """Dynamo may be loaded late, and a reset drops its callbacks."""
+        if not self._registered:
+            on_start, nudge = self._on_compile_start, self._host.nudge
+            self._registered = dynamo.watch_compiles(on_start, self._on_compile_end)
+            # Dynamo alone holds that bound method, so this is called when it lets go.
+            self._on_reset = weakref.ref(on_start, lambda _: nudge())
+        return NEVER if self._registered else step + 1
 
     def release(self) -> None:
         if self._on_gc in gc.callbacks:

@@ -19,6 +19,7 @@ from perfkit.recording.ledger import Ledger
 from perfkit.recording.meter import Meter
 from perfkit.recording.patches import Function
 from perfkit.recording.spool import Spool
+from perfkit.recording.step_calls import StepCalls
 from perfkit.recording.tape import Slots, Tape
 from perfkit.recording.watchdog import Progress
 
@@ -49,8 +50,7 @@ class Recorder:
         self.meter = Meter(device, clock_ns)
         self.progress = Progress()
         self.timer_listeners: list[Callable[[str], AbstractContextManager[Any]]] = []
-        #: Each is a part's name, and what to call with the number of the step that begins.
-        self.step_listeners: list[tuple[str, Callable[[int], Any]]] = []
+        self.step_calls = StepCalls(guard)
         self._device = device
         self._guard = guard
         self.on_accelerator = device.kind != "cpu"
@@ -141,13 +141,8 @@ class Recorder:
             window_ended = self._spool.add(tape)
             if self.on_accelerator:
                 self._tend_device(tape, window_ended)
-            step, off = tape.step + 1, self._guard.off
-            for part, listener in self.step_listeners:
-                if part not in off:
-                    try:
-                        listener(step)
-                    except Exception as error:  # noqa: BLE001
-                        self._guard.fail(part, error)
+            if tape.step + 1 >= self.step_calls.due_step:
+                self.step_calls.call(tape.step + 1)
         else:
             self.moved()
 

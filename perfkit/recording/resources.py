@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +27,30 @@ def usable_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+class _HostMemory:
+    """Without mapped files, or reading a memory-mapped dataset would look like a leak."""
+
+    def __init__(self) -> None:
+        # psutil reads the same file in five calls, and each takes the GIL from training.
+        self._statm: int | None = None
+        with contextlib.suppress(OSError):
+            self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._statm).atexit = False
+
+    def size_bytes(self) -> int:
+        if self._statm is None:
+            memory = psutil.Process().memory_info()
+            return int(memory.rss - getattr(memory, "shared", 0))
+        _, resident, shared, _ = os.pread(self._statm, 256, 0).split(maxsplit=3)
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
 class Resources:
     """Made on the training thread, which also calls `sample_device`; the rest is background."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._process = psutil.Process()
+        self._host_memory = _HostMemory()
         self._schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._cores = usable_cores()
         self._device_bytes: dict[str, int] = {}
@@ -49,10 +70,7 @@ class Resources:
         if last or (step != self._sampled_step and now_s > self._due_s):
             apart_s = _LEAST_APART_S + _APART_SHARE * (now_s - self._started_s)
             self._sampled_step, self._due_s = step, now_s + min(apart_s, _MOST_APART_S)
-            memory = self._process.memory_info()
-            # Without mapped files, or reading a memory-mapped dataset would look like a leak.
-            host_bytes = memory.rss - getattr(memory, "shared", 0)
-            self.latest_bytes = {"host": host_bytes, **self._device_bytes}
+            self.latest_bytes = {"host": self._host_memory.size_bytes(), **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
         if last or self._load is None or now_s > self._load[0] + self._load_every_s:
             self._sample_load()

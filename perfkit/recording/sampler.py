@@ -15,12 +15,15 @@ from perfkit.recording.tape import COMPILE, IN_VALIDATION, VALIDATION, Tape
 
 # A sample takes the GIL for some tens of microseconds, so 20 a second cost about 0.1%.
 _PERIOD_S = 0.05
-# By then a phase that matters has its samples, and fewer will do.
-_SETTLED_AFTER_S, _SETTLED_PERIOD_S = 15.0, 0.15
+# By then a phase that matters has its samples, and fewer will do: whatever lasts a hundredth of the
+# run so far still gets one.
+_SETTLED_AFTER_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 15.0, 0.01, 0.4
 _LONG_STEP_PERIOD_S = 0.01
 # A step is long at twice the usual time. After a second the usual rate has seen enough of it.
 _LONG_STEP_RATIO = 2.0
 _LONG_STEP_WATCHED_S = 1.0
+# The usual time is the median of this many steps. It holds for a tenth of the run's age, or this.
+_USUAL_OF_STEPS, _USUAL_HOLDS_NS = 21, 2_000_000_000
 _WRITE_EVERY_S = {False: 5.0, True: 20.0}  # By whether the run has settled.
 _MOST_SAMPLES = 5_000
 
@@ -46,7 +49,7 @@ class Sampler:
         self._samples: list[_Sample] = []
         self._started_ns = self._sampled_ns = self._written_ns = ledger.clock_ns()
         self._long_s = _LONG_STEP_WATCHED_S
-        self._latest_step: object = None
+        self._long_due_ns = 0
 
     def sample(self) -> float:
         """Take one sample, and give the seconds until the next."""
@@ -60,20 +63,21 @@ class Sampler:
             ):
                 self._samples.append((tape, now_ns, where, stands_for_s, compiling))
         overdue_s = (now_ns - tape.times_ns[0]) / 1e9 - self._long_step_s()
-        settled = now_ns > self._started_ns + _SETTLED_AFTER_S * 1e9
+        age_s = (now_ns - self._started_ns) / 1e9
+        settled = age_s > _SETTLED_AFTER_S
         if now_ns > self._written_ns + _WRITE_EVERY_S[settled] * 1e9:
             self.write()
-        period_s = _SETTLED_PERIOD_S if settled else _PERIOD_S
+        period_s = min(age_s * _SHARE_OF_AGE, _LONGEST_PERIOD_S) if settled else _PERIOD_S
         if 0 < overdue_s < _LONG_STEP_WATCHED_S and not ledger.label & IN_VALIDATION:
             return min(max(_LONG_STEP_PERIOD_S, overdue_s / 2), period_s)
         # Uneven, so that samples do not keep landing on the same part of the step.
         return period_s * self._random.uniform(0.5, 1.5)
 
     def _long_step_s(self) -> float:
-        recent = self._host.recent_steps
-        if recent and recent[-1] is not self._latest_step:
-            self._latest_step = recent[-1]
-            lengths_s = sorted(seconds for _, seconds in recent[-21:])
+        now_ns = self._sampled_ns
+        if now_ns >= self._long_due_ns and (recent := self._host.recent_steps(_USUAL_OF_STEPS)):
+            self._long_due_ns = now_ns + min((now_ns - self._started_ns) // 10, _USUAL_HOLDS_NS)
+            lengths_s = sorted(seconds for _, seconds in recent)
             self._long_s = _LONG_STEP_RATIO * lengths_s[len(lengths_s) // 2]
         return self._long_s
 

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from operator import sub
 from typing import Protocol
 
 from perfkit.guard import Guard
@@ -15,6 +14,7 @@ from perfkit.recording.fold import Fold
 from perfkit.recording.journal import Journal
 from perfkit.recording.meter import Meter
 from perfkit.recording.part import Part
+from perfkit.recording.recent import RecentSteps
 from perfkit.recording.resources import Resources
 from perfkit.recording.spool import Spool
 from perfkit.recording.tape import IN_VALIDATION, Slots
@@ -25,7 +25,6 @@ from perfkit.runs.durations import Durations
 _FLUSH_EVERY_S = 4.0
 # With long steps, a line of memory samples in every flush would be a third of the record.
 _MEMORY_EVERY_S = 30.0
-_RECENT_STEPS = 512
 # Very short windows are published a few together, which costs less than one by one. Only a few,
 # since the loggers take one a step.
 _SEND_EVERY_S = 0.2
@@ -80,7 +79,7 @@ class Scribe(Part):
         self._unsent_blocks = 0
         self._has_steps = False
         self.left_out: set[int] = set()
-        self.recent_steps: list[tuple[int, float]] = []
+        self.recent = RecentSteps()
         #: Has the scribe's thread tick now.
         self.wake: Callable[[], None] = lambda: None
         #: Set before `close`: the fields of the last line.
@@ -105,10 +104,11 @@ class Scribe(Part):
             if window_ended or now_s > self._memory_due_s:
                 self._memory_due_s = now_s + _MEMORY_EVERY_S
                 self._guard.run(_RESOURCES, self._write_memory)
-        self._journal.flush(urgent=self._has_steps)
         if now_s > self._sent_s + _SEND_EVERY_S or self._unsent_blocks >= _MOST_UNSENT_BLOCKS:
             self._sent_s, self._unsent_blocks = now_s, 0
             self._send_windows(self._resources.latest_bytes, False)
+        # Last, since the training thread takes the GIL here, and is held up to give it back.
+        self._journal.flush(urgent=self._has_steps)
 
     def close(self) -> None:
         self._guard.run(_READINGS, self._meter.move_readings_to, self._timers)
@@ -124,8 +124,9 @@ class Scribe(Part):
 
     def _write_all(self) -> None:
         """Each under a guard of its own, so that the record lives to say what failed."""
-        for clock in self._folds:
-            self._guard.run(f"adding up the {clock} clock", self._write_steps, clock)
+        for clock, spool in self.spools.items():
+            if spool:
+                self._guard.run(f"adding up the {clock} clock", self._write_steps, clock)
         self._guard.run(_READINGS, self._write_readings)
 
     def _write_steps(self, clock: str) -> None:
@@ -146,26 +147,20 @@ class Scribe(Part):
                 for name, clocks in timers.items()
             }
             self._journal.write("timers", timers=records)
-        dropped = self._meter.dropped
-        self._meter.dropped -= dropped
-        self._journal.dropped["timer and counter readings"] += dropped
+        if dropped := self._meter.dropped:
+            self._meter.dropped -= dropped
+            self._journal.dropped["timer and counter readings"] += dropped
 
     def _write_block(self, block: Block) -> None:
         self._has_steps = True
-        steps = range(block.first_step, block.first_step + block.n)
         if self.left_out:
+            steps = range(block.first_step, block.first_step + block.n)
             block.facts["left_out"] = [int(step in self.left_out) for step in steps]
         self._journal.write("steps", **block.as_record())
         self._add_block(block)
         self._unsent_blocks += 1
         if block.clock == "host":
-            total_us = map(sum, zip(*block.us.values(), strict=True))
-            step_s = [us / 1e6 for us in map(sub, total_us, block.facts["validating_us"])]
-            recent = list(zip(steps, step_s, strict=False))
-            if self.left_out:
-                recent = [row for row in recent if row[0] not in self.left_out]
-            self.recent_steps += recent
-            del self.recent_steps[:-_RECENT_STEPS]
+            self.recent.add(block)
 
     def _write_counts(self) -> None:
         counts = self._meter.counts

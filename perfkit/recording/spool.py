@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from itertools import groupby
+from collections.abc import Callable
+from itertools import groupby, repeat, starmap
 
+from perfkit.recording.repeats import Pattern, Repeat
 from perfkit.recording.tape import Tape
 
-#: A step of one batch that crossed the same boundaries as the tape before it, with no pause: its
-#: samples, its batch's bytes and its times, as 64-bit integers. Most steps are such. Keeping their
-#: tapes instead would hold twenty objects a step, and push training's own out of the CPU's cache.
-Repeat = bytes
+#: A pattern holds for the repeats after it.
+Entry = Tape | Pattern | Repeat
 
 # About 30 MB of tapes. Beyond that, a disk that blocks costs steps, which are counted.
 _MOST_TAPES = 30_000
+# Fewer steps in a row, such as those that log a few windows, leave the pattern as it is.
+_ALIKE_FOR_A_PATTERN = 6
 
 
 class Spool:
@@ -35,35 +34,47 @@ class Spool:
         self._on_window = on_window
         self._on_drop = on_drop
         #: None stands at the end of each window, and wherever tapes were dropped.
-        self._queue: deque[Tape | Repeat | None] = deque()
-        #: Those of the last tape, if the next may repeat it.
+        self._queue: deque[Entry | None] = deque()
+        #: The pattern's, if the next tape may repeat it.
         self._labels: list[int] | None = None
-        self._pack = _packer(0)
+        self._last_whole: Tape | None = None
+        self._alike = 0
         self._is_dropping = False
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
 
     def add(self, tape: Tape) -> bool:
         """True if the tape completes a window."""
-        queue, ends_step = self._queue, tape.ends_step
+        queue = self._queue
         if len(queue) >= _MOST_TAPES:
             self._drop(tape)
         elif (
             tape.labels == self._labels
-            and ends_step
+            and tape.ends_step
             and tape.batches == 1
             and not (tape.pauses or tape.starts_epoch)
         ):
-            pack = self._pack
-            queue.append(pack(tape.samples, tape.batch_bytes, *tape.times_ns))
+            queue.append((tape.samples, tape.batch_bytes, *tape.times_ns))
         else:
-            queue.append(tape)
-            self._labels = tape.labels if ends_step and self._packs else None
-            self._pack, self._is_dropping = _packer(len(tape.labels)), False
-        if not ends_step or (tape.step + 1) % self._every_n:
+            self._add_whole(tape)
+        if (tape.step + 1) % self._every_n or not tape.ends_step:
             return False
         if not self._is_dropping:
             queue.append(None)
         self._on_window()
         return True
+
+    def _add_whole(self, tape: Tape) -> None:
+        self._queue.append(tape)
+        last, self._last_whole, self._is_dropping = self._last_whole, tape, False
+        follows = last and (last.step + 1, last.labels) == (tape.step, tape.labels)
+        self._alike = self._alike + 1 if follows and tape.batches == 1 else 1
+        if not tape.ends_step:
+            self._labels = None
+        elif self._packs and self._alike >= _ALIKE_FOR_A_PATTERN and tape.labels != self._labels:
+            self._labels = tape.labels
+            self._queue.append(Pattern(tape.labels))
 
     def _drop(self, tape: Tape) -> None:
         if not self._is_dropping:
@@ -72,19 +83,7 @@ class Spool:
         if tape.ends_step:
             self._on_drop()
 
-    def take(self) -> list[list[Tape | Repeat]]:
+    def take(self) -> list[list[Entry]]:
         """All that waits, in runs that hold no gap and lie within one window."""
-        take_one = self._queue.popleft
-        taken = [take_one() for _ in range(len(self._queue))]
+        taken = starmap(self._queue.popleft, repeat((), len(self._queue)))
         return [list(filter(None, run)) for is_run, run in groupby(taken, bool) if is_run]
-
-
-@lru_cache(maxsize=64)
-def _packer(segments: int) -> Callable[..., bytes]:
-    return struct.Struct(f"{segments + 3}q").pack
-
-
-def unpack_repeats(repeats: Iterable[Repeat], segments: int) -> list[list[int]]:
-    """Columns: the samples, the bytes, and then one for each of the times."""
-    values, width = memoryview(b"".join(repeats)).cast("q").tolist(), segments + 3
-    return [values[place::width] for place in range(width)]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
 import threading
 
 from perfkit.guard import Guard
@@ -20,29 +18,32 @@ class Worker:
         self._part = part
         self._guard = guard
         self._stopping = False
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: Released to wake the thread. An event would take several calls in Python for that.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
         self._thread = threading.Thread(target=self._run, name=f"perfkit {part.name}", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+        try:  # noqa: SIM105, as `suppress` costs three more calls on the training thread.
+            self._asleep.release()
+        except RuntimeError:  # It has been woken already.
+            pass
 
     def _run(self) -> None:
         part = self._part
         tick = self._guard.wrap(part.name, part.tick)
         while not self._stopping and part.name not in self._guard.off:
             tick()
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=part.period_s)
+            self._asleep.acquire(True, part.period_s)
         self._guard.run(part.name, part.close)
 
     def stop(self) -> None:
         """Have the part close, and wait a bounded time for that."""
         self._stopping = True
-        self._wakes.put(None)
+        self.wake()
         if self._thread.is_alive():
             limit_s = self._part.close_within_s
             self._thread.join(limit_s)

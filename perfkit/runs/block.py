@@ -15,7 +15,8 @@ class Block:
     n: int
     #: Microseconds booked to each slot. A step's slots add up to its length.
     us: dict[str, Column]
-    #: What else is known of each step; docs/run-folder.md lists the columns.
+    #: What else is known of each step; docs/run-folder.md lists the columns. One that is absent
+    #: is all zeros.
     facts: dict[str, Column]
 
     def as_record(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _POLL_S = 0.05
 _ANSWER_GRACE_S = 2.0
 
 
+@lru_cache(maxsize=1)
 def _mailbox(run: RunFolder) -> Path:
     """One for each attempt, so that a request to a dead job is not served by its successor."""
     return run.path / f".trace-requests-{run.attempt}"
@@ -66,6 +68,8 @@ def _wait_for(path: Path, timeout_s: float) -> bool:
 
 def serve(run: RunFolder, decide: Callable[[Any], dict[str, Any]]) -> None:
     """Answer each waiting request. `decide` refuses one by raising a `ValueError`."""
+    if not os.access(_mailbox(run), os.F_OK):  # As good as always, and far cheaper than a glob.
+        return
     for path in sorted(_mailbox(run).glob("*.request")):
         try:
             data = path.read_bytes()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 
 from perfkit.devices.ranges import native_ranges
-from perfkit.recording.part import Host, Part
+from perfkit.recording.part import NEVER, Host, Part
 from perfkit.settings import TraceWindow
 from perfkit.tracing.backend import Unavailable
 from perfkit.tracing.capture import Capture, record_outcome
@@ -17,7 +16,6 @@ from perfkit.tracing.schedule import trace_schedule
 from perfkit.tracing.triggers import PERIOD_S, Triggers
 
 _NPU_ONLY = ("level", "export", "data_simplification")
-_NEVER = sys.maxsize
 
 
 class Tracer(Part):
@@ -40,7 +38,7 @@ class Tracer(Part):
         self._waiting: list[Plan] = []
         self._capture: Capture | None = None
         self._native: NamedRanges | None = None
-        self._next_step = _NEVER
+        self._next_step = NEVER
         self._running = False
 
     def begin(self, step: int) -> None:
@@ -59,9 +57,9 @@ class Tracer(Part):
         self._running = True
         self.between_steps(step)
 
-    def between_steps(self, step: int) -> None:
+    def between_steps(self, step: int) -> int:
         if step < self._next_step and not self._inbox:
-            return
+            return self._next_step
         done = False
         try:
             with self._host.booked_to("profiling"):
@@ -70,6 +68,7 @@ class Tracer(Part):
         finally:
             if not done:  # No later call will come, and a profiler left running fills the memory.
                 self.release()
+        return max(self._next_step, step + 1)
 
     def tick(self) -> None:
         if self._running:
@@ -96,6 +95,7 @@ class Tracer(Part):
     def _deliver(self, plan: Plan) -> None:
         self._record(plan, "planned")
         self._inbox.append(plan)
+        self._host.nudge()
 
     def _record(self, plan: Plan, status: str, **details: str) -> None:
         if plan.includes(self._host.rank):
@@ -118,7 +118,7 @@ class Tracer(Part):
         if any(plan.disturbs(step) for plan in self._ahead):
             self._host.leave_out(step)
         self._ahead = [plan for plan in self._ahead if plan.end is None or step < plan.end]
-        self._next_step = min((plan.window.start - 1 for plan in self._ahead), default=_NEVER)
+        self._next_step = min((plan.window.start - 1 for plan in self._ahead), default=NEVER)
 
     def _open(self, plan: Plan, step: int) -> None:
         if plan.end is not None and step >= plan.end:

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from perfkit.errors import PerfKitError
+from perfkit.recording import recent
 from perfkit.recording.part import Host
 from perfkit.settings import TraceWindow, values
 from perfkit.tracing import requests
@@ -78,7 +79,7 @@ class Triggers:
         }
 
     def _watch(self, options: TraceWindow) -> None:
-        for step, step_s in list(self._host.recent_steps):
+        for step, step_s in self._host.recent_steps(recent.MOST_STEPS):
             if step <= self._judged_step:
                 continue
             self._judged_step = step
@@ -110,7 +111,7 @@ class Triggers:
         """How far ahead a window must lie for every rank to hear of it in time."""
         host = self._host
         notice_s = _SLACK_S + (host.board.delay_s + PERIOD_S if host.world_size > 1 else 0)
-        recent_s = [step_s for _, step_s in list(host.recent_steps)[-_PACE_STEPS:] if step_s]
+        recent_s = [step_s for _, step_s in host.recent_steps(_PACE_STEPS) if step_s]
         step_s = median(recent_s) if recent_s else _UNKNOWN_STEP_S
         return _FEWEST_STEPS_AHEAD + int(notice_s / step_s)
 

@@ -114,23 +114,23 @@ def test_a_write_blocks_for_good(survive, tmp_path):
 
 
 def test_steps_that_a_slow_disk_costs_are_counted(survive, monkeypatch):
-    def slow_append(path, data):
+    def slow_append(*args, **kwargs):
         if blocking.is_set():
             blocked.set()
             released.wait(60)
-        append(path, data)
+        append(*args, **kwargs)
 
     def block(record):
         blocking.set()
-        perfkit.instruments.active.step_listeners.append(
-            ("test", lambda step: step % 2 or blocked.wait(60))
-        )
+        calls = perfkit.instruments.active.step_calls
+        calls.listeners.append(("test", lambda step: (step % 2 or blocked.wait(60)) and step + 1))
+        calls.nudge()
 
     from perfkit.recording import journal
 
     blocking, blocked, released = (threading.Event() for _ in range(3))
-    append = journal.writer.append
-    monkeypatch.setattr(journal.writer, "append", slow_append)
+    append = journal.writer.Appender.append
+    monkeypatch.setattr(journal.writer.Appender, "append", slow_append)
     monkeypatch.setattr(journal, "_SLOW_WRITE_S", 0)
     monkeypatch.setattr(spool, "_MOST_TAPES", 7)
     scenario, warning = survive(block, later=released.set)
@@ -158,7 +158,7 @@ PARTS = [
     "recording.environment:describe_environment",
     "recording.scribe:Scribe.tick",
     "recording.placement:Placement.settle",
-    "ranks.windows:WindowPacker.add_block",
+    "ranks.packets:WindowPacker.add_block",
     "ranks.windows:merge",
     "tracing.tracer:Tracer.__init__",
     "tracing.tracer:Tracer.between_steps",

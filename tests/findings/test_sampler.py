@@ -16,7 +16,7 @@ def rig():
     ledger, pauses = Ledger(Slots(), pytest.fail, clock), SimpleNamespace(compiling=False)
     ledger.start(0)
     host = SimpleNamespace(
-        recent_steps=((0, 0.1),), write=lambda _, **line: rows.extend(line["rows"])
+        recent_steps=lambda _: [(0, 0.1)], write=lambda _, **line: rows.extend(line["rows"])
     )
     sampler = Sampler(host, ledger, pauses, frozenset())
 

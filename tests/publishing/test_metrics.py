@@ -9,8 +9,9 @@ import yaml
 from perfkit.job import TOPICS
 from perfkit.output.metrics import summary_row, window_row
 from perfkit.output.upload import snapshot
-from perfkit.phases import PHASES
-from perfkit.ranks.windows import Window
+from perfkit.phases import PHASES, SYNC_POINTS
+from perfkit.ranks.packets import FIELDS
+from perfkit.ranks.windows import merge
 
 DOC = Path(__file__).parents[2] / "docs" / "publishing.md"
 
@@ -19,29 +20,17 @@ def window(world_size, missing=(), **changes):
     """Rank r fetches for r + 1 ms, and waits for the last rank."""
     ranks = [rank for rank in range(world_size) if rank not in missing]
     data = np.float32(ranks) + 1
-    fields = {
-        "step": 100,
-        "clock": "host",
-        "ranks": ranks,
-        "missing_ranks": list(missing),
-        "phase_ms": dict.fromkeys(PHASES, 0 * data) | {"data": data, "wait": data.max() - data},
-        "step_ms": 0 * data + data.max(),
-        "fetch_mean_ms": data,
-        "fetch_max_ms": 2 * data,
-        "memory_bytes": {"host": 1000 * data},
-        "samples_per_s": None if missing else 64.0,
-        "tokens_per_s": None,
-        "mfu": None,
-    }
-    return Window(**fields | changes)
+    fields = dict.fromkeys(FIELDS, np.nan) | dict.fromkeys(PHASES, 0)
+    fields |= {"index": 99, "steps_reached": 1, "steps": 1, "on_device": 0, "samples_per_s": 16}
+    fields |= {"data": data, "comm": data.max() - data, "step_ms": data.max(), "host": 1000 * data}
+    fields |= {"fetch_mean_ms": data, "fetch_max_ms": 2 * data} | changes
+    sync_us = [1000 * fields["comm"], *[0] * (len(SYNC_POINTS) - 1)]
+    table = np.float32(np.broadcast_arrays(data, *fields.values(), *sync_us)[1:]).T.tobytes()
+    return merge(ranks, table, every_n=1, world_size=world_size, ranks_per_replica=1, peak_tflops=1)
 
 
 def full_window(world_size, missing=()):
-    ones = np.ones(world_size - len(missing), np.float32)
-    memory = dict.fromkeys(("host", "device_allocated", "device_peak", "device_reserved"), ones)
-    rates = {"samples_per_s": 1.0, "tokens_per_s": 1.0, "mfu": 0.5}
-    phase_ms = dict.fromkeys(PHASES, ones)
-    return window(world_size, missing, phase_ms=phase_ms, memory_bytes=memory, **rates)
+    return window(world_size, missing, **dict.fromkeys(FIELDS, 1))
 
 
 def test_each_rank_has_its_series_and_the_slow_one_is_named():
@@ -53,6 +42,7 @@ def test_each_rank_has_its_series_and_the_slow_one_is_named():
     assert row["perfkit/dataloader/slowest_mean_ms"] == 4
     assert row["perfkit/dataloader/fetch_max_ms"] == 8
     assert row["perfkit/memory_bytes/host"] == 4000
+    assert row["perfkit/throughput/samples_per_s"] == 64
 
 
 def test_what_was_not_measured_is_absent():

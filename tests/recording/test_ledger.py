@@ -141,9 +141,14 @@ STEPS = st.tuples(
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.lists(STEPS, min_size=1, max_size=30), st.integers(1, 9), st.integers(1, 9))
-def test_steps_that_the_spool_packs_add_up_as_their_tapes_do(steps, every_n, take_every):
+@given(
+    st.lists(st.tuples(STEPS, st.integers(1, 9)), min_size=1, max_size=12),
+    st.integers(1, 30),
+    st.integers(1, 30),
+)
+def test_steps_that_the_spool_packs_add_up_as_their_tapes_do(runs, every_n, take_every):
     rig = Rig()
+    steps = [(slot, us + n, kind) for (slot, us, kind), count in runs for n in range(count)]
     for slot, us, kind in steps:
         if kind == "in pieces":
             rig.play("~")
@@ -168,10 +173,11 @@ def test_steps_that_the_spool_packs_add_up_as_their_tapes_do(steps, every_n, tak
     assert seen == len(steps)
 
 
-def test_the_spool_packs_a_step_that_is_like_the_last():
+def test_steps_that_are_alike_are_repeats_even_after_an_odd_one():
     rig = Rig()
     spool = Spool(50, packs=True, on_window=pytest.fail, on_drop=pytest.fail)
-    for slot in ("data", "data", "logging"):
+    for slot in ["data"] * 7 + ["logging", "data"]:
         rig.ledger.tape.batches = 1
         spool.add(rig.play(f"+{slot}", 5, f"-{slot}", "|").tapes[-1])
-    assert [isinstance(entry, bytes) for entry in spool.take()[0]] == [False, True, False]
+    kinds = [type(entry).__name__ for entry in spool.take()[0]]
+    assert kinds == ["Tape"] * 6 + ["Pattern", "tuple", "Tape", "tuple"]

@@ -30,8 +30,9 @@ class Run:
         self.path, self.rank, self.world_size = path, rank, world_size
         self.settings, self.device = Settings(**settings), get_device(device)
         self.board = Board() if board is None else board
-        self.phase_listeners, self.timer_listeners, self.recent_steps = [], [], []
+        self.phase_listeners, self.timer_listeners, self._steps = [], [], []
         self.lines, self.notes, self.left_out = [], [], set()
+        self._due_step = 0
         self._phases = ["other"]
         self.tracer = Tracer(self)
 
@@ -43,6 +44,12 @@ class Run:
 
     def note(self, message, *, warning=False):
         self.notes.append(message)
+
+    def recent_steps(self, most):
+        return self._steps[-most:]
+
+    def nudge(self):
+        self._due_step = 0
 
     def leave_out(self, step):
         self.left_out.add(step)
@@ -84,9 +91,10 @@ class Run:
                 with self.timer(f"work {self.step}"):
                     torch.ones(2).sum()
             if self.step not in self.left_out:
-                self.recent_steps.append((self.step, step_s))
+                self._steps.append((self.step, step_s))
             self.step += 1
-            self.tracer.between_steps(self.step)
+            if self.step >= self._due_step:
+                self._due_step = self.tracer.between_steps(self.step)
         return self
 
     def end(self):
