@@ -9,14 +9,14 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.overhead import cost, device_calls, long_runs, many_ranks, reports
+from benchmarks.overhead import cost, ddp, device_calls, long_runs, many_ranks, reports
 from benchmarks.overhead.arms import BenchmarkError
 from benchmarks.overhead.spec import ARMS, FRAMEWORKS
 from benchmarks.overhead.tables import Target, print_table
 
 SECTIONS = {
     "cost": cost.beside_other_tools,
-    "ddp": cost.under_ddp,
+    "ddp": ddp.growth,
     "device-calls": device_calls.per_step,
     "memory": long_runs.memory,
     "record-size": long_runs.record_size,

@@ -1,4 +1,4 @@
-"""Microseconds added to a near-empty step: beside other tools, and with many tensors under DDP."""
+"""Microseconds added to a near-empty step, beside other tools."""
 
 from __future__ import annotations
 
@@ -15,14 +15,6 @@ from benchmarks.overhead.tables import Target, exactly, print_table, under
 _SHARE_OF_RIVAL = 0.25
 # Some seconds, so that work which a thread does only every few is in it.
 _UNBROKEN_BLOCKS = 60
-_FEW_TENSORS, _MANY_TENSORS = 2, 300
-_DDP_RANKS = 2
-# A DDP step of 300 tensors is some twenty near-empty ones. This is one window of perfkit's.
-_DDP_BLOCK_STEPS = 50
-_DDP_BLOCKS_DIVISOR = 3
-_FEWEST_DDP_BLOCKS = 6  # Fewer give no interval worth the name.
-# A hook on each of 300 tensors costs over 200 µs; colder caches alone cost a few tens.
-_MOST_GROWTH_US = 75.0
 
 
 def beside_other_tools(options: Namespace) -> Iterator[Target]:
@@ -34,7 +26,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
                 name,
                 options.blocks,
                 device=options.device,
-                profile=_profile_path(options, framework, name),
+                profile=profile_path(options, framework, name),
             )
             for name in names
         ]
@@ -46,7 +38,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
             ("Arm", "Time, µs", "CPU, µs", "Training thread", "Background", "Steps seen"),
             [_row(arm, base) for arm in arms.values()],
         )
-        yield from (_saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
+        yield from (saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
         if theirs := arms.get("traceml"):
             print(f"\nNot counted: traceml's aggregator, {theirs.aggregator_cpu_us:.0f} µs of CPU.")
         if theirs and (ours := arms.get("perfkit")):
@@ -62,44 +54,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
                 yield under(name, ratio(statistic, *added), _SHARE_OF_RIVAL, ".2f")
 
 
-def under_ddp(options: Namespace) -> Iterator[Target]:
-    blocks = max(options.blocks // _DDP_BLOCKS_DIVISOR, _FEWEST_DDP_BLOCKS)
-    for framework in options.frameworks:
-        specs = [
-            Spec(
-                framework,
-                arm,
-                blocks,
-                block_steps=_DDP_BLOCK_STEPS,
-                warm_up_steps=75,
-                device=options.device,
-                tensors=tensors,
-                ranks=_DDP_RANKS,
-                profile=_profile_path(options, framework, f"{arm}-{tensors}-tensors"),
-            )
-            for tensors in (_FEW_TENSORS, _MANY_TENSORS)
-            for arm in ("baseline", "perfkit")
-        ]
-        samples = measure(specs)
-        rows, added_us = [], []
-        for base, ours in (samples[:2], samples[2:]):
-            added_us.append(differences(ours.wall_us, base.wall_us))
-            thread_us = differences(ours.thread_cpu_us, base.thread_cpu_us)
-            step_us = f"{np.median(base.wall_us):.0f}"
-            added = (f"{estimate(np.median, us)}" for us in (added_us[-1], thread_us))
-            rows.append((ours.spec.tensors, step_us, *added))
-            yield _saw_every_step(ours, f" with {ours.spec.tensors} tensors")
-        print_table(
-            f"perfkit under DDP on {_DDP_RANKS} ranks in {framework}, {blocks} blocks",
-            ("Tensors", "Step, µs", "Added time, µs", "Added CPU on the training thread, µs"),
-            rows,
-        )
-        growth_us = estimate(np.median, differences(added_us[1], added_us[0]))
-        name = f"{framework}: µs added with {_MANY_TENSORS} tensors, beyond {_FEW_TENSORS}"
-        yield under(name, growth_us, _MOST_GROWTH_US)
-
-
-def _profile_path(options: Namespace, framework: str, arm: str) -> str | None:
+def profile_path(options: Namespace, framework: str, arm: str) -> str | None:
     return str(options.profile / f"{framework}-{arm}.prof") if options.profile else None
 
 
@@ -114,6 +69,6 @@ def _row(arm: Samples, base: Samples) -> tuple[str, ...]:
     )
 
 
-def _saw_every_step(arm: Samples, detail: str = "") -> Target:
+def saw_every_step(arm: Samples, detail: str = "") -> Target:
     name = f"{arm.spec.framework}: steps seen by {arm.spec.arm}{detail}"
     return exactly(name, arm.steps_seen or 0, arm.spec.steps)

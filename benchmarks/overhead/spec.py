@@ -27,6 +27,8 @@ class Spec:
     closing_steps: int = 25
     device: str = "cpu"
     tensors: int = 2
+    #: Tensors trained inside forward, unknown to DDP and to any tool: work without parameters.
+    ballast: int = 0
     ranks: int = 1
     #: Time planted in each step, on the host and on the simulated device.
     step_s: float = 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import time
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -25,13 +26,28 @@ class Model(torch.nn.Module):
         self._spec = spec
         self.weights = torch.nn.ParameterList(torch.ones(_WIDTH) for _ in range(spec.tensors))
         self._listed = list(self.weights)  # Iterating a ParameterList costs more than the step.
+        self._train_ballast = _ballast(spec.ballast) if spec.ballast else None
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        if self._train_ballast:
+            self._train_ballast()
         loss = (batch * torch.stack(self._listed).sum(0)).sum()
         if self._spec.step_s:
             _plant(self._spec, "forward")
             loss.register_hook(lambda _: _plant(self._spec, "backward"))
         return loss
+
+
+def _ballast(tensors: int) -> Callable[[], None]:
+    weights = [torch.ones(_WIDTH, requires_grad=True) for _ in range(tensors)]
+    optimizer = torch.optim.SGD(weights, lr=1e-6)
+
+    def train() -> None:
+        torch.autograd.backward(torch.stack(weights).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return train
 
 
 def make_optimizer(spec: Spec, model: torch.nn.Module) -> torch.optim.Optimizer:
