@@ -70,6 +70,7 @@ class Actions:
         self._on_fetch = on_fetch
         self._spans: dict[str, AbstractContextManager[None]] = {}
         self._learn = session.guarded("Lightning's actions", self._span_for)
+        self._ignored: str | None = None
         self.slots_seen: set[str] = set()
         self.has_seen_a_fetch = False
 
@@ -79,6 +80,11 @@ class Actions:
         if type(profiler).__name__ == "PassThroughProfiler":
             session.patches.wrap(profiler, "profile", self._profiling)
         dynamo.never_compile(_Span.__enter__, _Span.__exit__, _Fetch.__enter__, nor_callees=True)
+
+    def ignore_optimizer(self) -> None:
+        """Its step holds forward, which without an action of its own would be booked to it."""
+        self._ignored = "optimizer"
+        self._spans.clear()
 
     def _span(self, action: str) -> AbstractContextManager[None]:
         span = self._spans.get(action)
@@ -118,7 +124,7 @@ class Actions:
 
     def _span_for(self, action: str) -> _Span | None:
         slot = self._slot_for(action)
-        if slot is None:
+        if slot is None or slot == self._ignored:
             return None
         self.slots_seen.add(slot)
         if action.endswith("train_dataloader_next"):

@@ -182,6 +182,7 @@ class Fit:
         self._unchecked_batches -= 1
         if "forward" not in self._actions.slots_seen:
             self.coarse = CoarsePhases(self._recorder)
+            self._actions.ignore_optimizer()
             self._warn_of_changed_names()
         elif not self._unchecked_batches:
             # Lightning skips a hook that is not callable, which saves microseconds for each.

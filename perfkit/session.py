@@ -266,14 +266,20 @@ class Session:
         if isinstance(self._exchange, Gatherer):
             self._exchange.waits_at_end = not self.recorder.progress.failed
         watchdogs = [part for part in self._parts if isinstance(part, Watchdog)]
-        for part in (*watchdogs, self._scribe, self._exchange, self._report):
-            if part in self._workers:
-                self._workers.pop(part).stop()
+        self._close(*watchdogs, self._scribe, self._exchange)
+        if isinstance(self._exchange, Gatherer):
+            self._journal.dropped["live windows"] += self._exchange.undelivered
         if self._report:
+            self._close(self._report)
             self.guard.run(self._report.name, self._report.print)
             self._each("on_report", self._report.summary)
         while self._workers:
             self._workers.popitem()[1].stop()
+
+    def _close(self, *parts: Part | None) -> None:
+        for part in parts:
+            if part in self._workers:
+                self._workers.pop(part).stop()
 
     def _finish_at_exit(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)

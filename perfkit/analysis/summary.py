@@ -149,7 +149,8 @@ def holes(run: Run) -> Iterator[str]:
     for record in run.ranks:
         steps = record.host.steps
         first = record.header.get("first_step", 0)
-        if len(steps) and (count := int(steps[-1]) + 1 - first - len(steps)) > 0:
+        end = max(int(steps[-1]) + 1 if len(steps) else 0, _last(record, "end").get("next_step", 0))
+        if (count := end - first - len(steps)) > 0:
             lost[record.rank] = count
     if lost:
         most = "Up to " * (len(set(lost.values())) > 1) + counted(max(lost.values()), "step")

@@ -59,6 +59,7 @@ class ClosingReport(Part):
         folder = self._host.run_folder()
         if folder is None or not self._journal.is_whole:
             return
+        self._journal.flush(last=True)  # What went wrong in the exchange, which closes later.
         if folder.record(0).stat().st_size * self._host.world_size <= _MOST_BYTES:
             account = Account(read_run(folder.path, folder.attempt))
             self.summary = summarise(account.run, account)

@@ -62,6 +62,7 @@ class Gatherer(Part):
         self.waits_at_end = True
         self._posted: dict[str, Any] | None = None
         self._own: deque[tuple[float, Packet]] = deque(maxlen=MOST_WINDOWS)
+        self._overflowed = 0
         self._arrivals = Arrivals(world_size, every_n)
         self._uncopied: dict[int, list[bytes]] = {}
         self._copies: dict[int, Path] = {}
@@ -70,7 +71,13 @@ class Gatherer(Part):
         self._ended: set[int] = set()
 
     def add(self, packet: Packet) -> None:
+        self._overflowed += len(self._own) == MOST_WINDOWS
         self._own.append((time.monotonic(), packet))
+
+    @property
+    def undelivered(self) -> int:
+        """Rank 0's windows that have not been merged. Once it has closed, they never will be."""
+        return self._overflowed + len(self._own)
 
     def tick(self) -> None:
         self._exchange()

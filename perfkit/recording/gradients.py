@@ -13,8 +13,10 @@ from perfkit.phases import GRADIENTS
 from perfkit.recording.ledger import Ledger
 from perfkit.recording.part import Host, Part
 
-# Backward passes between two checks that the same gradient is still the last.
-_RELEARN_EVERY = 500
+# Backward passes between two checks that the same gradient is still the last. A check hooks every
+# parameter, so they come more rarely the more there are, and a step's share of them does not grow.
+_LEAST_RELEARN_EVERY = 500
+_BACKWARDS_A_PARAMETER = 10
 
 
 class GradientWatch(Part):
@@ -31,6 +33,8 @@ class GradientWatch(Part):
         self._label = ledger.slots.label(GRADIENTS)
         self._models = [_Model(host, ledger, model) for model in models]
         self._backwards = 0
+        tensors = sum(p.requires_grad for model in models for p in model.parameters())
+        self._relearn_every = max(_LEAST_RELEARN_EVERY, _BACKWARDS_A_PARAMETER * tensors)
 
     def begin(self, step: int) -> None:
         for model in self._models:
@@ -44,7 +48,7 @@ class GradientWatch(Part):
         self._ledger.book_since_mark(self._label if reduced else None)
         for model in fired:
             model.hook_last()
-        relearn = self._backwards % _RELEARN_EVERY == 0
+        relearn = self._backwards % self._relearn_every == 0
         if relearn or not fired:
             for model in self._models:
                 model.hook_all(forget=relearn)

@@ -68,6 +68,8 @@ class Journal:
         self._placed = True
         if folder := self._guard.run(_FILE, self._placement.settle):
             self._file = writer.Appender(folder.record(self._rank))
+        if word := self._placement.word:
+            self._unplaced += writer.encode_line("joined", {"id": word["id"]})
         self._put(bytes(self._unplaced), last)
         self._unplaced.clear()
         self._placement.announce()

@@ -78,6 +78,8 @@ class Scribe(Part):
         self._sent_s = self._memory_due_s = 0.0
         self._unsent_blocks = 0
         self._has_steps = False
+        #: After the last one written. It lets a reader tell that lines before `end` are missing.
+        self._next_step = 0
         self.left_out: set[int] = set()
         self.recent = RecentSteps()
         #: Has the scribe's thread tick now.
@@ -119,7 +121,7 @@ class Scribe(Part):
             if unfinished_us := fold.unfinished_us():
                 self._journal.write("tail", clock=clock, us=unfinished_us)
         self._send_windows(self._resources.latest_bytes, True)
-        self._journal.write("end", **self.ending)
+        self._journal.write("end", **self.ending, next_step=self._next_step)
         self._journal.flush(last=True)
 
     def _write_all(self) -> None:
@@ -161,6 +163,7 @@ class Scribe(Part):
         self._unsent_blocks += 1
         if block.clock == "host":
             self.recent.add(block)
+            self._next_step = block.first_step + block.n
 
     def _write_counts(self) -> None:
         counts = self._meter.counts

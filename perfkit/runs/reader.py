@@ -97,6 +97,12 @@ def _leave_out_other_jobs(run: Run) -> None:
         if (size := record.header["world_size"]) != world_size
     ]
     run.ranks = [record for record in run.ranks if record.header["world_size"] == world_size]
+    jobs = {record.rank: job for record in run.ranks if (job := record.job_id)}
+    if len(votes := Counter(jobs.values())) > 1:
+        ours = votes.most_common(1)[0][0]  # On a tie, that of the lowest rank.
+        others = [rank for rank, job in jobs.items() if job != ours]
+        run.notes += [f"The record of rank {n} was left out: it is another job's." for n in others]
+        run.ranks = [record for record in run.ranks if record.rank not in others]
 
 
 def _read_record(

@@ -52,6 +52,12 @@ class RankRecord:
         return self.lines.get(kind, [])
 
     @property
+    def job_id(self) -> str | None:
+        """The id in rank 0's header, if this rank has heard it."""
+        lines = [self.header] if self.rank == 0 else self.of_kind("joined")
+        return lines[0].get("id") if lines else None
+
+    @property
     def status(self) -> str:
         ends = self.of_kind("end")
         return str(ends[-1]["status"]) if ends else "incomplete"

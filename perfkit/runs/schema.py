@@ -132,13 +132,14 @@ _BANDWIDTH = _fields(
 )
 _KINDS = {
     "header": _fields(
-        {"first_step": _COUNT, "started": _TEXT},
+        {"first_step": _COUNT, "started": _TEXT, "id": _TEXT},
         format=_POSITIVE,
         world_size=_whole(1, _MOST_RANKS),
         settings=_SETTINGS,
         environment=_ENVIRONMENT,
     ),
     "start": _fields(startup_s=_NUMBER),
+    "joined": _fields(id=_TEXT),
     # The reader checks the columns as it packs them.
     "steps": _fields(
         clock=_CLOCK,
@@ -182,7 +183,10 @@ _KINDS = {
     "note": _fields(message=_TEXT),
     "off": _fields(part=_TEXT, reason=_TEXT),
     "dropped": _fields(what=_TEXT, count=_COUNT),
-    "end": _fields({"error": _or_null(_TEXT)}, status=cs.literal_schema(["finished", "failed"])),
+    "end": _fields(
+        {"error": _or_null(_TEXT), "next_step": _COUNT},
+        status=cs.literal_schema(["finished", "failed"]),
+    ),
 }
 _VALIDATORS = {kind: SchemaValidator(schema) for kind, schema in _KINDS.items()}
 # The report copies fields of these that no schema names, and must stay valid JSON.

@@ -1,6 +1,7 @@
 """The store's server stops answering in mid-run, as a frozen launcher's would."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,6 +67,8 @@ def main(port, server_pid):
         assert time.perf_counter() - scenario.started - scenario.stopwatch_s < 20
         dist.barrier()
         assert scenario.report()["steps"] == 12
+        notes = " ".join(scenario.report()["notes"])
+        assert re.search(r"Turned off the exchange.*Dropped [4-6] live windows", notes), notes
         print("survived")
         if name == "lightning_automatic" and rank == 0:  # The last one exits with it frozen.
             os.kill(server_pid, signal.SIGCONT)

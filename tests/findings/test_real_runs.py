@@ -1,6 +1,7 @@
 """Users' reports, as real trainings. Each fault is far larger than a busy machine's noise."""
 
 import gc
+import itertools
 import json
 import os
 import sys
@@ -64,6 +65,19 @@ def test_a_recompile_for_each_new_shape_has_its_count_cost_and_line(tmp_path):
     assert top["cause"] == "compile" and "again 5 times" in top["message"]
     assert top["lost_s"] == pytest.approx(sum(line["seconds"] for line in lines[1:]), rel=0.3)
     assert str(top["where"]).endswith("in call_with_a_new_length")
+
+
+def test_compiling_is_still_timed_after_a_reset_in_mid_run(tmp_path):
+    def reset_and_later_compile():
+        if (step := next(steps)) == 5:
+            torch.compiler.reset()
+        elif step == 6:
+            torch.compile(lambda x: x.sin() + 1, backend="eager")(torch.ones(2))
+
+    steps = itertools.count()
+    train(tmp_path, batches=12, plants={"forward": reset_and_later_compile})
+    torch.compiler.reset()
+    assert [line["step"] for line in read_run(tmp_path / "run").ranks[0].of_kind("compile")] == [6]
 
 
 @on_a_quiet_try

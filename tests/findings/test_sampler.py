@@ -33,6 +33,11 @@ def test_a_long_step_is_sampled_faster_for_a_second(rig):
     assert rig.sample_after(1.0) >= 0.025
 
 
+def test_samples_come_more_rarely_as_the_run_ages_up_to_a_limit(rig):
+    assert 0.1 <= rig.sample_after(20) <= 0.3
+    assert 0.2 <= rig.sample_after(3600) <= 0.6
+
+
 def test_validation_is_no_long_step(rig):
     rig.ledger.open(VALIDATION)
     assert rig.sample_after(0.5) >= 0.025

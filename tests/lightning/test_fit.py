@@ -1,5 +1,6 @@
 """What is particular to Lightning, beyond the conformance suite."""
 
+import json
 import time
 from importlib import import_module
 
@@ -167,6 +168,29 @@ def test_a_renamed_fetch_alone_gives_the_warning_too(pl, monkeypatch):
     with pytest.warns(PerfKitWarning, match="coarser"):
         new_trainer(pl).fit(module_class(pl)(), loader())
     assert report()["steps"] == 6
+
+
+def test_with_forward_renamed_its_time_is_not_the_optimizers(pl, monkeypatch):
+    class Slow(module_class(pl)):
+        def training_step(self, batch):
+            time.sleep(0.05 * (self.global_step > 0))  # The first step shows what is missing.
+            return super().training_step(batch)
+
+    monkeypatch.setattr(_actions, "_STRATEGY_ACTIONS", {})
+    with pytest.warns(PerfKitWarning, match="coarser"):
+        new_trainer(pl).fit(Slow(), loader())
+    phases_s = report()["ranks"][0]["phases_s"]
+    assert phases_s["forward"] > 0.24 and phases_s["optimizer"] > 0
+
+
+def test_the_report_says_when_the_last_steps_are_missing(pl, tmp_path):
+    new_trainer(pl).fit(module_class(pl)(), loader())
+    (record,) = tmp_path.glob("**/*.jsonl")
+    lines = record.read_text().splitlines(keepends=True)
+    last = max(n for n, line in enumerate(lines) if line.startswith('{"kind":"steps"'))
+    lost = json.loads(lines.pop(last))["n"]
+    record.write_text("".join(lines))
+    assert any(note.startswith(f"{lost} step") and "missing" in note for note in report()["notes"])
 
 
 def test_sigterm_leaves_a_failed_record(pl):

@@ -210,6 +210,45 @@ def only_the_last_gradient_stays_hooked(folder):
 
 
 @check
+def a_step_makes_as_many_calls_with_300_tensors_as_with_2(folder):
+    def added_calls(tensors):
+        return calls(tensors, {"dir": str(folder / str(tensors))}) - calls(tensors, None)
+
+    def calls(tensors, settings):
+        def grow(model):
+            extra = torch.nn.ParameterList(torch.ones(1) for _ in range(tensors))
+            model.register_forward_hook(lambda _, __, output: output + 0 * sum(extra))
+            model.extra = extra
+            return model
+
+        def count_in_next_step(accelerator):
+            sys.setprofile(None)
+            steps.append(events := [])
+            if len(steps) < STEPS:
+                sys.setprofile(lambda frame, event, _: events.append(event))
+
+        steps, scenario = [], Scenario(folder, batches=STEPS, world_size=2, settings=settings)
+        scenario.model = lambda make=scenario.model: grow(make())
+        train(scenario, after_step=count_in_next_step)
+        return min(events.count("call") + events.count("c_call") for events in steps[5:-2])
+
+    assert 0 < added_calls(2) == added_calls(300) < 200
+
+
+@check
+def another_jobs_record_is_not_taken_for_this_ones(folder):
+    from perfkit.runs.reader import read_run
+
+    for job in "ab":
+        train(Scenario(folder / job, batches=STEPS, world_size=2))
+    ours, theirs = (folder / job / "run" / "attempt001-rank00001.jsonl" for job in "ab")
+    if RANK == 1:
+        assert len(read_run(ours.parent).ranks) == 2
+        ours.write_bytes(theirs.read_bytes())
+        assert len(read_run(ours.parent).ranks) == 1
+
+
+@check
 def rank_0s_folder_alone_names_a_slow_rank_on_another_disk(folder):
     from perfkit.analysis.summary import summarise
     from perfkit.runs.reader import read_run

@@ -102,6 +102,20 @@ def test_foreign_files_are_passed_over_or_named(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("stranger", [0, 2])
+def test_a_record_of_another_job_of_the_same_size_is_left_out(tmp_path, stranger):
+    write_run(tmp_path, ranks=4, steps=10)
+    jobs = ["ours", "ours", "ours", None]  # The last rank never heard from rank 0.
+    jobs[stranger] = "theirs"
+    edit(record(tmp_path), lambda lines: lines[0].update(id=jobs[0]))
+    for rank in (1, 2):
+        joined = {"kind": "joined", "id": jobs[rank]}
+        edit(record(tmp_path, rank), lambda lines, line=joined: lines.insert(1, line))
+    report = summarise(read_run(tmp_path))
+    assert report["missing_ranks"] == [stranger]
+    assert f"The record of rank {stranger} was left out: it is another job's." in report["notes"]
+
+
 def test_a_newer_format_is_refused_whatever_else_it_changed(tmp_path):
     write_run(tmp_path, ranks=2)
     record(tmp_path, 1).write_text('{"format": 2, "type": "start"}\n')
