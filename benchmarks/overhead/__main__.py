@@ -41,7 +41,7 @@ def _parse() -> argparse.Namespace:
         ("--rank-cases", many_ranks.CASES),
     ):
         add(name, nargs="+", choices=list(choices), default=list(choices), help="default: all")
-    add("--blocks", type=_count, default=300, help="for cost; ddp runs a third as many (300)")
+    add("--blocks", type=_count, default=300, help="for cost; ddp runs twice as many (300)")
     add("--long-steps", type=_count, default=200_000, help="for memory (200000)")
     add("--periods", type=_count, default=8, help="of the exchange, for ranks (8)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="for cost and ddp (cpu)")

@@ -52,6 +52,19 @@ def child_environment() -> dict[str, str]:
     }
 
 
+def torchrun(ranks: int) -> list[str]:
+    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    return [*command, f"--master-port={free_port()}", f"--nproc-per-node={ranks}"]
+
+
+def steps_recorded(folder: Path) -> int:
+    """By perfkit, on the rank that has the fewest."""
+    records = read_run(folder / "perfkit_runs").ranks
+    if off := [line for record in records for line in record.of_kind("off")]:
+        raise BenchmarkError(f"perfkit ran with a part turned off: {off}")
+    return min(len(record.host.steps) for record in records)
+
+
 class Arm:
     """Figures are rank 0's. Every rank waits between turns, so that none spins in a collective."""
 
@@ -67,8 +80,7 @@ class Arm:
         if spec.arm == "traceml":
             command = rival.launcher(free_port(), free_port())
         else:
-            command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-            command += [f"--master-port={free_port()}", f"--nproc-per-node={spec.ranks}"]
+            command = torchrun(spec.ranks)
         with (folder / "log").open("wb") as log:
             self.launcher = subprocess.Popen(
                 [*command, str(Path(__file__).with_name("worker.py"))],
@@ -111,10 +123,7 @@ class Arm:
         if self.spec.arm == "traceml":
             self.steps_seen = rival.steps_seen(self.folder)
         elif self.spec.arm == "perfkit":
-            records = read_run(self.folder / "perfkit_runs").ranks
-            if off := [line for record in records for line in record.of_kind("off")]:
-                raise self._failure(f"ran with a part turned off: {off}")
-            self.steps_seen = min(len(record.host.steps) for record in records)
+            self.steps_seen = steps_recorded(self.folder)
 
     def close(self) -> None:
         if self.launcher.poll() is None:

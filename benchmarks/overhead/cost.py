@@ -26,7 +26,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
                 name,
                 options.blocks,
                 device=options.device,
-                profile=profile_path(options, framework, name),
+                profile=_profile_path(options, framework, name),
             )
             for name in names
         ]
@@ -38,7 +38,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
             ("Arm", "Time, µs", "CPU, µs", "Training thread", "Background", "Steps seen"),
             [_row(arm, base) for arm in arms.values()],
         )
-        yield from (saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
+        yield from (_saw_every_step(arm) for arm in arms.values() if arm.steps_seen is not None)
         if theirs := arms.get("traceml"):
             print(f"\nNot counted: traceml's aggregator, {theirs.aggregator_cpu_us:.0f} µs of CPU.")
         if theirs and (ours := arms.get("perfkit")):
@@ -54,7 +54,7 @@ def beside_other_tools(options: Namespace) -> Iterator[Target]:
                 yield under(name, ratio(statistic, *added), _SHARE_OF_RIVAL, ".2f")
 
 
-def profile_path(options: Namespace, framework: str, arm: str) -> str | None:
+def _profile_path(options: Namespace, framework: str, arm: str) -> str | None:
     return str(options.profile / f"{framework}-{arm}.prof") if options.profile else None
 
 
@@ -69,6 +69,6 @@ def _row(arm: Samples, base: Samples) -> tuple[str, ...]:
     )
 
 
-def saw_every_step(arm: Samples, detail: str = "") -> Target:
-    name = f"{arm.spec.framework}: steps seen by {arm.spec.arm}{detail}"
+def _saw_every_step(arm: Samples) -> Target:
+    name = f"{arm.spec.framework}: steps seen by {arm.spec.arm}"
     return exactly(name, arm.steps_seen or 0, arm.spec.steps)

@@ -1,73 +1,86 @@
-"""Whether the cost grows with the number of parameters, under DDP."""
+"""Whether the cost grows with the number of parameters, under DDP.
+
+With 300 tensors, two processes that run the same code can differ by 2% for good, which is more than
+is looked for here. So all arms take turns in one job, each on a thread of its own.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import json
+import subprocess
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.overhead.cost import profile_path, saw_every_step
-from benchmarks.overhead.rounds import measure
+from benchmarks.overhead.arms import BenchmarkError, child_environment, steps_recorded, torchrun
 from benchmarks.overhead.spec import Spec
-from benchmarks.overhead.stats import differences, estimate
-from benchmarks.overhead.tables import Target, print_table, under
+from benchmarks.overhead.stats import estimate
+from benchmarks.overhead.tables import Target, exactly, print_table, under
 
-# Tensors and ballast. A longer step leaves colder caches, and is charged more of the threads that
-# wake on a timer, so the many are compared with few in a step of about the same length.
-_FEW, _FEW_IN_A_LONG_STEP, _MANY = (2, 0), (2, 450), (300, 0)
+# Tensors and ballast. A longer step leaves colder caches, whatever its length comes from, so the
+# many are compared with few in a step of about the same length.
+_MODELS = {"2": (2, 0), "2, with ballast": (2, 400), "300": (300, 0)}
 _ARMS = ("baseline", "second-baseline", "perfkit")
 _RANKS = 2
-# A DDP step of 300 tensors is some twenty near-empty ones. This is one window of perfkit's.
-_BLOCK_STEPS = 50
-_BLOCKS_DIVISOR = 3
-_FEWEST_BLOCKS = 6  # Fewer give no interval worth the name.
+# Short turns, since the speed of two ranks on a busy machine drifts within a second.
+_TURN_STEPS = 3
+_ROUNDS_A_BLOCK = 2
 # A third of what a hook on each of 300 tensors costs.
 _MOST_GROWTH_US = 75.0
+_LOG_TAIL_CHARACTERS = 3_000
 
 
 def growth(options: Namespace) -> Iterator[Target]:
-    blocks = max(options.blocks // _BLOCKS_DIVISOR, _FEWEST_BLOCKS)
-    models = (_FEW, _FEW_IN_A_LONG_STEP, _MANY)
     for framework in options.frameworks:
         rows, added_us = [], {}
-        specs = [_spec(options, framework, arm, blocks, *m) for m in models for arm in _ARMS]
-        samples = iter(measure(specs))
-        for tensors, ballast in models:
-            base, second, ours = islice(samples, len(_ARMS))
-            added_us[tensors, ballast] = differences(ours.wall_us, base.wall_us)
-            columns = (
-                differences(second.wall_us, base.wall_us),
-                added_us[tensors, ballast],
-                differences(ours.thread_cpu_us, base.thread_cpu_us),
+        for model, (tensors, ballast) in _MODELS.items():
+            spec = Spec(
+                framework,
+                "perfkit",
+                options.blocks * _ROUNDS_A_BLOCK,
+                block_steps=_TURN_STEPS,
+                warm_up_steps=25,
+                device=options.device,
+                tensors=tensors,
+                ballast=ballast,
+                ranks=_RANKS,
             )
-            name = f"{tensors}, with ballast" if ballast else str(tensors)
-            figures = (f"{estimate(np.median, us):.0f}" for us in columns)
-            rows.append((name, f"{np.median(base.wall_us):.0f}", *figures))
-            yield saw_every_step(ours, f" (tensors: {name})")
+            (base, second, ours), steps_seen = _take_turns(spec)
+            wall_us, thread_us = (ours - base).T
+            # Time on the clock is far noisier, but on a GPU hooks run on a thread of autograd's.
+            added_us[model] = thread_us if options.device == "cpu" else wall_us
+            columns = (wall_us, thread_us, (second - base)[:, 1])
+            figures = (f"{estimate(np.median, column):.0f}" for column in columns)
+            rows.append((model, f"{np.median(base[:, 0]):.0f}", *figures))
+            yield exactly(f"{framework}: steps seen (tensors: {model})", steps_seen, spec.steps)
         print_table(
-            f"perfkit under DDP on {_RANKS} ranks in {framework}, {blocks} blocks",
-            ("Tensors", "Step, µs", "Second baseline, µs", "Added time, µs", "Training thread, µs"),
+            f"perfkit under DDP on {_RANKS} ranks in {framework}, {spec.blocks} rounds",
+            ("Tensors", "Step, µs", "Added time, µs", "Training thread, µs", "Second baseline, µs"),
             rows,
         )
-        growth_us = estimate(np.median, differences(added_us[_MANY], added_us[_FEW_IN_A_LONG_STEP]))
-        name = f"{framework}: µs added with {_MANY[0]} tensors, beyond {_FEW[0]} with ballast"
-        yield under(name, growth_us, _MOST_GROWTH_US)
+        growth_us = estimate(np.median, added_us["300"] - added_us["2, with ballast"])
+        name = f"{framework}: µs added with 300 tensors, beyond 2 with ballast"
+        yield under(name, growth_us, _MOST_GROWTH_US, ".0f")
 
 
-def _spec(
-    options: Namespace, framework: str, arm: str, blocks: int, tensors: int, ballast: int
-) -> Spec:
-    return Spec(
-        framework,
-        arm,
-        blocks,
-        block_steps=_BLOCK_STEPS,
-        warm_up_steps=75,
-        device=options.device,
-        tensors=tensors,
-        ballast=ballast,
-        ranks=_RANKS,
-        profile=profile_path(options, framework, f"{arm}-{tensors}-tensors-{ballast}-ballast"),
-    )
+def _take_turns(spec: Spec) -> tuple[Any, int]:
+    """Each arm's `Baton.us`, and the steps that perfkit saw."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        specs = [dataclasses.asdict(spec) | {"arm": arm} for arm in _ARMS]
+        (folder / "specs").write_text(json.dumps(specs))
+        done = subprocess.run(
+            [*torchrun(spec.ranks), Path(__file__).with_name("threads.py")],
+            cwd=folder,
+            env=child_environment() | {"MALLOC_ARENA_MAX": "1"},  # One heap for all the arms.
+            capture_output=True,
+        )
+        if done.returncode:
+            log = done.stderr.decode(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+            raise BenchmarkError(f"the job under DDP failed:\n{log}")
+        return np.array(json.loads((folder / "figures").read_text())), steps_recorded(folder)
