@@ -35,6 +35,7 @@ class _Pass:
     start: Position | None = None
     has_batches: bool = False
     has_trained: bool = False
+    has_ended: bool = False
 
 
 class Loop:
@@ -209,6 +210,8 @@ class Loop:
             return False
         if self._undecided or self._pass_without_backward:
             self._settle()
+            if self._undecided and this.loader not in self._described:
+                self._keep_training_batches()
         if self._updated and self._recorder.step_is_done:
             self._updated.clear()
         self._recorder.next_batch()
@@ -227,7 +230,7 @@ class Loop:
         return True
 
     def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
-        ledger = self._ledger
+        ledger, this.has_ended = self._ledger, True
         if this.start is None or get_ident() != ledger.thread or ledger.label & IN_VALIDATION:
             return
         self._open_passes -= 1
@@ -263,6 +266,11 @@ class Loop:
         self._undecided.clear()
         self._undecided_from = self._pass_without_backward = None
         self._forward = _NO_FORWARD
+
+    def _keep_training_batches(self) -> None:
+        """A loader that has never trained cuts in between a training batch and its backward."""
+        if all(each.loader in self._described and not each.has_ended for each in self._undecided):
+            self._credit_training(backwards=0)
 
     def _on_forward(self, model: torch.nn.Module) -> int:
         ledger, label = self._ledger, FORWARD
@@ -307,8 +315,8 @@ class Loop:
                 self._credit_training()
         ledger.open(OPTIMIZER)
 
-    def _credit_training(self) -> None:
-        self._backwards += 1
+    def _credit_training(self, backwards: int = 1) -> None:
+        self._backwards += backwards
         for this in self._undecided:
             if not this.has_trained:
                 this.has_trained = self._has_trained_on_a_fetch = True

@@ -7,7 +7,6 @@ import mmap
 import os
 import threading
 import time
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,13 @@ class _HostMemory:
         self._statm: int | None = None
         with contextlib.suppress(OSError):
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-            weakref.finalize(self, os.close, self._statm).atexit = False
+
+    def close(self) -> None:
+        statm, self._statm = self._statm, None
+        if statm is not None:
+            os.close(statm)
+
+    __del__ = close
 
     def size_bytes(self) -> int:
         if self._statm is None:
@@ -72,6 +77,8 @@ class Resources:
             self._sampled_step, self._due_s = step, now_s + min(apart_s, _MOST_APART_S)
             self.latest_bytes = {"host": self._host_memory.size_bytes(), **self._device_bytes}
             self._samples.append((step, self.latest_bytes))
+        if last:
+            self._host_memory.close()
         if last or self._load is None or now_s > self._load[0] + self._load_every_s:
             self._sample_load()
 

@@ -101,7 +101,11 @@ def _leave_out_other_jobs(run: Run) -> None:
     if len(votes := Counter(jobs.values())) > 1:
         ours = votes.most_common(1)[0][0]  # On a tie, that of the lowest rank.
         others = [rank for rank, job in jobs.items() if job != ours]
-        run.notes += [f"The record of rank {n} was left out: it is another job's." for n in others]
+        kept = next(rank for rank, job in jobs.items() if job == ours)
+        run.notes += [
+            f"The record of rank {rank} was left out: it and rank {kept}'s are of different jobs."
+            for rank in others
+        ]
         run.ranks = [record for record in run.ranks if record.rank not in others]
 
 

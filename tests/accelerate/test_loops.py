@@ -10,6 +10,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from accelerate import data_loader, skip_first_batches
@@ -84,6 +85,42 @@ def test_accumulation_by_hand(rig):
         if index % 3 == 0:
             optimizer.step()
     assert rig.counts() == (2, 24)
+
+
+@pytest.mark.parametrize("after_forward", [False, True])
+def test_validation_between_a_fetch_and_its_backward_costs_no_samples(rig, after_forward):
+    (model, optimizer), held_out = rig.model(), rig.loader(2)
+    for index, batch in enumerate(rig.loader()):
+        loss = model(batch).sum() if after_forward else None
+        if index % 2:
+            evaluate_whole(model, held_out, lambda: None)
+        rig.accelerator.backward(loss if after_forward else model(batch).sum())
+        optimizer.step()
+    assert rig.counts() == (6, 24)
+
+
+def test_a_batch_left_behind_by_break_is_not_counted(rig):
+    model, optimizer = rig.model()
+    loader, held_out = rig.loader(), rig.loader(2)
+    for _ in range(2):
+        for index, batch in enumerate(loader):
+            if index == 3:
+                break
+            rig.step(model, optimizer, batch)
+        evaluate_whole(model, held_out, lambda: None)
+    assert rig.counts() == (6, 24)
+
+
+def test_no_file_stays_open_after_a_run(rig):
+    model, optimizer = rig.model()
+    before = set(psutil.Process().open_files())
+    for batch in rig.loader(200):
+        rig.step(model, optimizer, batch)
+    session = rig.attachment._session  # Held, so that no finaliser does the closing.
+    rig.attachment.finish()
+    assert session and not {f.path for f in psutil.Process().open_files()} - {
+        f.path for f in before
+    }
 
 
 def evaluate_whole(model, loader, pause):

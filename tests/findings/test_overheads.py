@@ -120,6 +120,14 @@ def test_communication_counts_beyond_what_waiting_for_a_core_explains(report, sh
     assert causes(run) == [("comm", [])] * found
 
 
+@pytest.mark.parametrize("recorded", [0, 50, 92])
+def test_waiting_for_a_rank_whose_record_lacks_the_steps_is_not_communication(report, recorded):
+    slow = {"data": lambda rank, step: 400_000 * rank}
+    run = report(slow, ranks=2, steps_taken=lambda rank: recorded if rank else 100)
+    assert not {"comm", "stall"} & {cause for cause, _ in causes(run)}
+    assert bool(run["blind_spots"]) == (recorded < 92)
+
+
 def test_communication_is_priced_by_the_collective_that_the_advice_is_about(report):
     finding = only(report({"comm/control": 20_000}, ranks=2, comm_us=60_000))
     assert "all-reduce" in finding["advice"]

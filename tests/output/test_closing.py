@@ -13,7 +13,7 @@ from tests.rigs.records import write_run
 
 def end_run(path, attempt=1, within_s=120.0):
     host = SimpleNamespace(run_folder=lambda: RunFolder(path, attempt), world_size=1, topics=TOPICS)
-    report = ClosingReport(host, SimpleNamespace(is_whole=True))
+    report = ClosingReport(host, SimpleNamespace(is_whole=True, flush=lambda last: None))
     report.close_within_s = within_s
     report.tick()
     report.close()

@@ -16,6 +16,7 @@ def test_a_fabrics_loggers_get_the_window_and_no_wandb_run_is_started(tmp_path):
     logger = CSVLogger(tmp_path)
     fabric = Fabric(accelerator="cpu", loggers=[WandbLogger(save_dir=tmp_path), logger])
     host = SimpleNamespace(rank=0, topics=TOPICS, guarded=lambda name, function: function)
+    host.nudge = lambda: None
     (part,) = publishing_parts(host, fabric)
     part.on_window(window(1))
     part.on_report(None)

@@ -113,7 +113,7 @@ def test_a_record_of_another_job_of_the_same_size_is_left_out(tmp_path, stranger
         edit(record(tmp_path, rank), lambda lines, line=joined: lines.insert(1, line))
     report = summarise(read_run(tmp_path))
     assert report["missing_ranks"] == [stranger]
-    assert f"The record of rank {stranger} was left out: it is another job's." in report["notes"]
+    assert any(f"rank {stranger} was left out" in note for note in report["notes"])
 
 
 def test_a_newer_format_is_refused_whatever_else_it_changed(tmp_path):

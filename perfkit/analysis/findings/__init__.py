@@ -11,6 +11,7 @@ from typing import Any
 from perfkit.analysis.account import Account
 from perfkit.analysis.findings import hangs, memory, overheads, stalls, threads, uneven
 from perfkit.analysis.findings.finding import Finding
+from perfkit.analysis.findings.limits import ALLOWED_SHARE
 from perfkit.analysis.findings.replay import Replay
 
 # Fewer steady steps than this say nothing about what is usual.
@@ -45,6 +46,8 @@ def diagnose(account: Account, host: Account) -> Diagnosis:
         if replay.opaque:
             phases = " and ".join(replay.opaque)
             result.blind_spots.append(f"a slow rank could hide behind the collectives in {phases}")
+        if replay.matters(replay.least(replay.comm_us) * ~replay.whole, ALLOWED_SHARE["comm"]):
+            result.blind_spots.append("much of comm may be a wait for a rank whose record lacks it")
         if (queued := threads.queued_share(account.run.ranks) or 0) >= _MOSTLY_QUEUED:
             result.blind_spots.append(f"training waited for a free core {queued:.0%} of the time")
         if crowded:

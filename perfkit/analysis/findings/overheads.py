@@ -105,14 +105,14 @@ def _needless_update_us(replay: Replay) -> Values | None:
 
 
 def _communication(replay: Replay) -> Finding | None:
-    spent_us = replay.least(replay.comm_us)
+    spent_us = replay.least(replay.comm_us) * replay.whole
     # A collective waits for every rank's threads to get a core, which is no fault of the link.
     queued = threads.queued_share(replay.account.run.ranks) or 0
     if not replay.matters(spent_us, ALLOWED_SHARE["comm"] + queued):
         return None
     # The advice is about the heaviest kind of collective, and the others would stay.
     by_slot = {
-        slot: replay.least(replay.steady(replay.account.slot_us(slot)))
+        slot: replay.least(replay.steady(replay.account.slot_us(slot))) * replay.whole
         for slot in replay.account.slots
         if phase_of(slot) == "comm"
     }

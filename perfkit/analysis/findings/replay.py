@@ -35,6 +35,8 @@ class Replay:
         steady = account.steady
         self.steps = account.steps[steady]
         self.taken = account.taken.compress(steady, 1)
+        #: Steps that every rank recorded. In the rest, `comm` may be a wait for one that did not.
+        self.whole = self.taken.sum(0) == account.run.world_size
         self.comm_us, self.wait_us = (self.steady(account.phase_us[name]) for name in _NOT_WORK)
         #: Each rank's own work by phase. Findings take out of it what they have explained.
         self.work_us = {

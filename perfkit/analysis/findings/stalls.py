@@ -60,6 +60,8 @@ def find(replay: Replay) -> tuple[list[Event], list[Finding]]:
         row = int(over_here_us.argmax())
         excess_us = {name: us[row, column] - usual_us[name][row] for name, us in phase_us.items()}
         phase = max(excess_us, key=excess_us.__getitem__)
+        if phase == "comm" and not replay.whole[column]:
+            continue
         alike = len(own_us) > 1 and bool((over_here_us > over_here_us[row] / 2).all())
         cause = "stall" if phase in _EXPLAIN_NOTHING else phase
         if phase in COMPUTE and _is_a_large_batch(excess_us, usual_us, row):
