@@ -20,6 +20,7 @@ class Pattern:
         self._labels = labels
         self._distinct = sorted(set(labels))
         self._width = len(labels) + 3
+        self._pack = struct.Struct(f"{self._width}q").pack
         #: Keeps the place of a step that is no repeat.
         self.blank: Repeat = (0,) * self._width
 
@@ -37,7 +38,7 @@ class Pattern:
 
         In few calls of numpy's, since each may hand the GIL to the training thread and back.
         """
-        packed = b"".join(starmap(struct.Struct(f"{self._width}q").pack, repeats))
+        packed = b"".join(starmap(self._pack, repeats))
         table = np.ndarray((self._width, len(repeats)), np.int64, packed, order="F")
         samples, batch_bytes, *us = ((self._weights @ table + 500) // 1000).tolist()
         return samples, batch_bytes, dict(zip(self._distinct, us, strict=True))

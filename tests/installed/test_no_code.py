@@ -27,7 +27,7 @@ accelerator.end_training()
 assert "transformers" not in sys.modules
 """
 TRANSFORMERS = f"""
-import torch
+import threading, time, torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 config = GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
@@ -41,6 +41,8 @@ trainer = Trainer(GPT2LMHeadModel(config), args, train_dataset=data, eval_datase
 trainer.train()
 trainer.evaluate()
 trainer.accelerator.end_training()
+assert not [thread for thread in threading.enumerate() if thread.name.startswith("perfkit")]
+time.sleep(1)  # gloo's own threads abort a process that exits just after a collective.
 """
 LIGHTNING = f"""
 import lightning
