@@ -60,7 +60,13 @@ def growth(options: Namespace) -> Iterator[Target]:
             yield exactly(f"{framework}: steps seen (tensors: {model})", steps_seen, spec.steps)
         print_table(
             f"perfkit under DDP on {_RANKS} ranks in {framework}, {spec.blocks} rounds",
-            ("Tensors", "Step, µs", "Added time, µs", "Training thread, µs", "Second baseline, µs"),
+            (
+                "Tensors",
+                "Step, µs",
+                "Added time, µs",
+                "Training thread, µs",
+                "Second baseline's thread, µs",
+            ),
             rows,
         )
         growth_us = estimate(np.median, added_us["300"] - added_us["2, with ballast"])
