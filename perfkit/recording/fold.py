@@ -1,7 +1,7 @@
 """Adding tapes up into per-step columns. Runs in the background.
 
-This is plain Python on purpose. NumPy lets go of the GIL in almost every call, and each time it
-changes hands costs the training thread more than these sums do.
+Single tapes are added up in plain Python on purpose. NumPy lets go of the GIL in many calls, and
+each time it changes hands costs the training thread more than such a sum does.
 """
 
 from __future__ import annotations
