@@ -23,7 +23,7 @@ from benchmarks.overhead.spec import SPEC_VARIABLE, Spec, Turn
 from perfkit.runs.reader import read_run
 
 _PATIENCE_S = 600.0
-_LOG_TAIL_CHARACTERS = 3_000
+LOG_TAIL_CHARACTERS = 3_000
 
 
 class BenchmarkError(Exception):
@@ -156,7 +156,7 @@ class Arm:
                 raise self._failure("does not answer")
 
     def _failure(self, what: str) -> BenchmarkError:
-        log = (self.folder / "log").read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+        log = (self.folder / "log").read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
         return BenchmarkError(f"{self.spec.arm} in {self.spec.framework} {what}:\n{log}")
 
 

@@ -17,7 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.overhead.arms import BenchmarkError, child_environment, steps_recorded, torchrun
+from benchmarks.overhead.arms import (
+    LOG_TAIL_CHARACTERS,
+    BenchmarkError,
+    child_environment,
+    steps_recorded,
+    torchrun,
+)
 from benchmarks.overhead.spec import Spec
 from benchmarks.overhead.stats import estimate
 from benchmarks.overhead.tables import Target, exactly, print_table, under
@@ -32,7 +38,6 @@ _TURN_STEPS = 3
 _ROUNDS_A_BLOCK = 2
 # A third of what a hook on each of 300 tensors costs.
 _MOST_GROWTH_US = 75.0
-_LOG_TAIL_CHARACTERS = 3_000
 
 
 def growth(options: Namespace) -> Iterator[Target]:
@@ -87,6 +92,6 @@ def _take_turns(spec: Spec) -> tuple[Any, int]:
             capture_output=True,
         )
         if done.returncode:
-            log = done.stderr.decode(errors="replace")[-_LOG_TAIL_CHARACTERS:]
+            log = done.stderr.decode(errors="replace")[-LOG_TAIL_CHARACTERS:]
             raise BenchmarkError(f"the job under DDP failed:\n{log}")
         return np.array(json.loads((folder / "figures").read_text())), steps_recorded(folder)
