@@ -24,3 +24,9 @@ MEMORY = {
     place: Gauge(MEMORY_PREFIX + place, "Memory", "bytes")
     for place in ("host", "device_allocated", "device_peak", "device_reserved")
 }
+#: All that counts against the cgroup's limit.
+JOB_MEMORY = Gauge(MEMORY_PREFIX + "job", "Memory", "bytes")
+#: What a rank's loader workers hold that no other process shares.
+WORKERS_MEMORY = Gauge(MEMORY_PREFIX + "workers", "Memory", "bytes")
+#: In /dev/shm, through which workers hand their batches over.
+SHARED_MEMORY = Gauge(MEMORY_PREFIX + "shared", "Memory", "bytes")

@@ -1,35 +1,30 @@
-"""How busy the host's cores are, and whether the training thread has to wait for one."""
+"""How busy the job's cores are, and whether the training thread has to wait for one."""
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from perfkit.core import cgroup
 from perfkit.core.context import RunContext
+from perfkit.core.cores import usable_cores
 from perfkit.core.monitor import Monitor
+from perfkit.core.thread_clocks import Schedstat, Turns
 from perfkit.runs.lines import LoadLine
 
 # Soon at first, so that a report on a job that has just started can give advice.
 _FIRST_PERIOD_S, _LONGEST_PERIOD_S = 4.0, 60.0
 
 
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
 class _Totals(NamedTuple):
     time_s: float
     process_cpu_s: float
     idle_core_s: float
-    #: Only Linux tells.
-    queued_s: float | None
+    turns: Turns | None
+    group: cgroup.Cpu | None
 
 
 class LoadMonitor(Monitor):
@@ -38,34 +33,56 @@ class LoadMonitor(Monitor):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._schedstat = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+        self._schedstat = Schedstat(threading.get_native_id())
         self._cores = usable_cores()
         self._last: _Totals | None = None
 
     def tick(self) -> None:
         before, now = self._last, self._read()
         self._last = now
-        if before is None:
-            return
-        line = LoadLine(
-            kind="load",
-            seconds=round(now.time_s - before.time_s, 3),
-            host_available_bytes=psutil.virtual_memory().available,
-            process_cpu_s=round(now.process_cpu_s - before.process_cpu_s, 3),
-            idle_core_s=round(now.idle_core_s - before.idle_core_s, 3),
-        )
-        if now.queued_s is not None and before.queued_s is not None:
-            line["queued_s"] = round(now.queued_s - before.queued_s, 3)
-        self._context.write(line)
-        self.period_s = min(2 * self.period_s, _LONGEST_PERIOD_S)
+        if before is not None:
+            self._context.write(_line(before, now))
+            self.period_s = min(2 * self.period_s, _LONGEST_PERIOD_S)
 
     def close(self) -> None:
         self.tick()
+        self._schedstat.close()
 
     def _read(self) -> _Totals:
         per_core = psutil.cpu_times(percpu=True)
-        idle_s = sum(per_core[core].idle for core in self._cores if core < len(per_core))
-        queued_s = None
-        if self._schedstat.exists():
-            queued_s = int(self._schedstat.read_text().split()[1]) / 1e9
-        return _Totals(time.monotonic(), time.process_time(), idle_s, queued_s)
+        idle_s = sum(_idle_s(per_core[core]) for core in self._cores if core < len(per_core))
+        turns = self._schedstat.read()
+        return _Totals(time.monotonic(), time.process_time(), idle_s, turns, cgroup.cpu())
+
+
+def _idle_s(times: object) -> float:
+    """A core whose last thread waits for a disk is free too."""
+    return float(sum(getattr(times, name, 0) for name in ("idle", "iowait")))
+
+
+def _line(before: _Totals, now: _Totals) -> LoadLine:
+    seconds, idle_s = now.time_s - before.time_s, now.idle_core_s - before.idle_core_s
+    line = LoadLine(
+        kind="load",
+        seconds=round(seconds, 3),
+        host_available_bytes=_available_bytes(),
+        process_cpu_s=round(now.process_cpu_s - before.process_cpu_s, 3),
+        idle_core_s=round(idle_s, 3),
+    )
+    if now.turns and before.turns:
+        line["queued_s"] = round(now.turns.queued_s - before.turns.queued_s, 3)
+    if now.group and before.group:
+        line["throttled_s"] = round(now.group.throttled_s - before.group.throttled_s, 3)
+        # Where the group does not say what it used, all that ran on its cores counts.
+        used_s = len(usable_cores()) * seconds - idle_s
+        if now.group.used_s is not None and before.group.used_s is not None:
+            used_s = now.group.used_s - before.group.used_s
+        unused_s = max(now.group.quota_cores * seconds - used_s, 0)
+        line["idle_core_s"] = round(min(idle_s, unused_s), 3)
+    return line
+
+
+def _available_bytes() -> int:
+    on_host = psutil.virtual_memory().available
+    group = cgroup.memory()
+    return min(on_host, max(group.limit_bytes - group.used_bytes, 0)) if group else on_host

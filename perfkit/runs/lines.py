@@ -56,6 +56,12 @@ class Environment(TypedDict, total=False):
     device_name: OnErrorOmit[Text | None]
     device_memory_bytes: OnErrorOmit[Count | None]
     cores: OnErrorOmit[Positive]
+    #: A mask of the cores, in hexadecimal.
+    affinity: OnErrorOmit[Annotated[str, Field(pattern="^[0-9a-f]{1,2048}$")]]
+    #: The cgroup's limits.
+    quota_cores: OnErrorOmit[Amount | None]
+    memory_limit_bytes: OnErrorOmit[Count | None]
+    scheduler: OnErrorOmit[Text | None]
     host_cores: OnErrorOmit[Positive | None]
     threads: OnErrorOmit[Positive]
     parallelism: OnErrorOmit[Text | None]
@@ -203,6 +209,8 @@ class LoadLine(TypedDict):
     idle_core_s: NotRequired[OnErrorOmit[Number]]
     #: The time for which the training thread was ready to run and had no core.
     queued_s: NotRequired[OnErrorOmit[Number]]
+    #: The time for which the cgroup was held back by its quota, summed over the cores.
+    throttled_s: NotRequired[OnErrorOmit[Number]]
 
 
 class StacksLine(TypedDict):

@@ -15,11 +15,10 @@ import psutil
 import torch
 
 import perfkit
-from perfkit.core import models
+from perfkit.core import cgroup, cores, models
 from perfkit.core.gauge import Gauge
 from perfkit.core.job import Job
 from perfkit.devices import Device
-from perfkit.monitors.load import usable_cores
 from perfkit.runs.layout import FORMAT
 from perfkit.runs.lines import Environment, HeaderLine, Optimizer, RecordedSettings
 from perfkit.settings import Settings
@@ -50,6 +49,7 @@ def make_header(
 
 
 def describe_environment(job: Job, device: Device) -> Environment:
+    cpu, memory = cgroup.cpu(), cgroup.memory()
     return {
         "framework": job.framework,
         "ranks_per_replica": job.ranks_per_replica,
@@ -59,7 +59,11 @@ def describe_environment(job: Job, device: Device) -> Environment:
         "device_name": device.name,
         "device_memory_bytes": device.total_memory_bytes(),
         "host_memory_bytes": psutil.virtual_memory().total,
-        "cores": len(usable_cores()),
+        "memory_limit_bytes": memory.limit_bytes if memory else None,
+        "cores": len(cores.usable_cores()),
+        "affinity": cores.affinity_mask(),
+        "quota_cores": cpu.quota_cores if cpu else None,
+        "scheduler": cores.scheduler(),
         "host_cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "interop_threads": torch.get_num_interop_threads(),

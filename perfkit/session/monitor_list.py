@@ -10,6 +10,7 @@ from perfkit.monitors.generation import Generation
 from perfkit.monitors.gradients import GradientWatch
 from perfkit.monitors.host_peak import HostPeak
 from perfkit.monitors.inspection import Inspection
+from perfkit.monitors.job_memory import JobMemory
 from perfkit.monitors.load import LoadMonitor
 from perfkit.monitors.memory import DeviceMemoryMonitor, HostMemoryMonitor
 from perfkit.monitors.modules import ModuleTimers
@@ -32,6 +33,7 @@ MONITORS: tuple[type[Monitor], ...] = (
     HostMemoryMonitor,
     DeviceMemoryMonitor,
     HostPeak,
+    JobMemory,
     LoadMonitor,
     Tracer,
     Inspection,
