@@ -18,6 +18,7 @@ from accelerate_perfkit._trainer_batches import count_batches
 from accelerate_perfkit._trainer_validation import split_validation
 from perfkit.integration import (
     COLLECTIVES,
+    EarlyWorkers,
     Function,
     Handle,
     Job,
@@ -118,7 +119,11 @@ class TrainerAttachment(Handle):
 
     def _follow_loop(self, loop: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._watch_handler()
-        result = self._fail_with(loop, *args, **kwargs)
+        early_workers = EarlyWorkers()  # Those that `eval_on_start` starts may persist.
+        try:
+            result = self._fail_with(loop, *args, **kwargs)
+        finally:
+            early_workers.release()
         self._end_run(None)
         return result
 

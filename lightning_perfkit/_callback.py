@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
 from lightning_perfkit._hooks import IDLE_HOOKS, Fit
-from perfkit.integration import TOPICS
+from perfkit.integration import TOPICS, EarlyWorkers
 from perfkit.settings.sources import read_sources, share_one_run
 
 
@@ -54,9 +54,10 @@ class RecordingCallback(Callback):
         }
         self._sources = read_sources(config, arguments | unknown)
         self._fit: Fit | None = None
+        self._early_workers: EarlyWorkers | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_fit": None}
+        state = {**vars(self), "_fit": None, "_early_workers": None}
         for name in ("state_key", *IDLE_HOOKS):  # A copy needs a key of its own, and all its hooks.
             state.pop(name, None)
         return state
@@ -67,12 +68,24 @@ class RecordingCallback(Callback):
         # a second of the same key. It has none, so the key reaches no checkpoint.
         return f"{type(self).__name__}-{id(self)}"
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning starts the loaders' workers before training."""
+        ours = _ours(trainer)
+        if stage == "fit" and ours[0] is self and _enabled_among(ours):
+            self._early_workers = EarlyWorkers()
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ours = [each for each in trainer.callbacks if isinstance(each, RecordingCallback)]
+        ours = _ours(trainer)
         if ours[0] is self and (enabled := _enabled_among(ours)):
             settings = share_one_run([each._sources for each in enabled])
             topics = frozenset().union(*(each._topics for each in enabled))
             self._fit = Fit.begin(trainer, settings, topics, ours)
+        self._let_go_of_workers()
+
+    def _let_go_of_workers(self) -> None:
+        early, self._early_workers = self._early_workers, None
+        if early:
+            early.release()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -118,6 +131,7 @@ class RecordingCallback(Callback):
         self._finish(exception)
 
     def _finish(self, error: BaseException | None) -> None:
+        self._let_go_of_workers()
         fit, self._fit = self._fit, None
         if fit:
             fit.finish(error)
@@ -133,6 +147,10 @@ class PerfKitCallback(RecordingCallback):
 
 class PerfKitFromEnvironment(RecordingCallback):
     """The callback that PERFKIT adds."""
+
+
+def _ours(trainer: Any) -> list[RecordingCallback]:
+    return [each for each in trainer.callbacks if isinstance(each, RecordingCallback)]
 
 
 def _enabled_among(ours: list[RecordingCallback]) -> list[RecordingCallback]:

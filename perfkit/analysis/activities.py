@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
-from perfkit.analysis.samples import Sampled, Stack, grouped
+from perfkit.analysis.samples import Sampled, grouped
+from perfkit.analysis.stacks import Stack
 from perfkit.core.locations import USER, Frame
 
 Activity = Literal[

@@ -25,7 +25,14 @@ class Call:
 def call_graph(sampled: Sequence[Sampled]) -> list[Call]:
     """The outermost calls. Shares are of all these samples."""
     paths = [each._replace(stack=_with_callee(each.stack)) for each in sampled]
-    return _calls(paths, 0, total_s(paths), _DEEPEST)
+    calls = []
+    for part, group in grouped(paths, lambda each: each.worker_part).items():
+        inside = _calls(group, 0, total_s(paths), _DEEPEST)
+        share = total_s(group) / total_s(paths)
+        calls += (
+            [Call(f"in a worker: {part}", PLUMBING, share, inside)] if part and inside else inside
+        )
+    return sorted(calls, key=lambda call: -call.share)
 
 
 def _with_callee(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:

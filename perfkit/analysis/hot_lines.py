@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from perfkit.analysis.samples import Sampled, Samples, Stack, grouped, total_s
+from perfkit.analysis.samples import Sampled, Samples, grouped, total_s
+from perfkit.analysis.stacks import Stack
 from perfkit.analysis.summary_types import HotLine
 from perfkit.core.locations import LIBRARY, USER, Frame
 
@@ -29,7 +30,7 @@ def hot_lines(samples: Samples, phases_s: Mapping[str, float], unsteady_s: float
             continue
         # Never upwards, which would give a line the time of slots that no sample landed in.
         factor = min(1 / len(samples.rows), phase_s / total_s(sampled))
-        for where, group in list(_by_line(sampled).items())[:_MOST_LINES_A_PHASE]:
+        for where, group in list(by_line(sampled).items())[:_MOST_LINES_A_PHASE]:
             if (seconds := total_s(group) * factor) >= _LEAST_LINE_SHARE * steady_s:
                 rows.append(
                     {
@@ -37,14 +38,20 @@ def hot_lines(samples: Samples, phases_s: Mapping[str, float], unsteady_s: float
                         "where": where,
                         "seconds": seconds,
                         "share": seconds / (steady_s + unsteady_s),
-                        "function": _function_under(group, where),
+                        "function": function_under(group, where),
                         "samples": sum(each.samples for each in group),
+                        "in_worker": worker_part(group),
                     }
                 )
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
-def _by_line(sampled: Sequence[Sampled]) -> dict[str, list[Sampled]]:
+def worker_part(sampled: Sequence[Sampled]) -> str | None:
+    """What loader workers were doing in most of these samples. None for the training thread."""
+    return next(iter(grouped(sampled, lambda each: each.worker_part)))
+
+
+def by_line(sampled: Sequence[Sampled]) -> dict[str, list[Sampled]]:
     """The heaviest first.
 
     Code with no line of the user's above it is spread thinly over a library's innermost lines. So
@@ -84,7 +91,7 @@ def depth_to_blame(stack: Stack) -> int:
     return len(stack) - 1
 
 
-def _function_under(sampled: Sequence[Sampled], where: str) -> str | None:
+def function_under(sampled: Sequence[Sampled], where: str) -> str | None:
     """For the samples of one line. None if the time is the line's own."""
     seconds: dict[str, float] = defaultdict(float)
     depths: dict[str, int] = {}

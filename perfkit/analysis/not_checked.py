@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from perfkit.analysis import setup
+from perfkit.analysis import setup, workers_summary
 from perfkit.analysis.samples import Samples
 from perfkit.analysis.step_times import StepTimes
 from perfkit.runs.inspection_line import InspectionLine
-from perfkit.runs.lines import CallsLine, LoaderLine
+from perfkit.runs.lines import CallsLine
 
 
 def not_checked(times: StepTimes, samples: Samples) -> list[str]:
     record = times.run.ranks[0]
     has_stacks = bool(samples.rows and record.lines_of(CallsLine))
     switches = ", ".join(setup.costly_switches(setup.recorded(record)))
+    system = record.header["environment"].get("system", "Linux")
     unseen = {
         "whether the model's operators could be faster or fewer": True,
         "whether the device is kept busy": not times.is_on_cpu,
         "metrics, hooks and logging inside forward": not (times.is_on_cpu and has_stacks),
         "operator counts and FLOPs": not record.lines_of(InspectionLine),
-        "what loader workers do": any(
-            each.get("num_workers") for each in record.lines_of(LoaderLine)
-        ),
+        **dict.fromkeys(workers_summary.unseen(times.run), True),
+        f"waits for the GIL or for a core ({system} does not tell them)": system != "Linux",
         f"the full cost of what is switched on ({switches})": bool(switches),
         "start-up": True,
     }

@@ -12,6 +12,8 @@ from perfkit.runs.gauges import gauge_named
 from perfkit.runs.lines import BetweenCellsLine, HostPeakLine, LoadLine, MovedLine, StuckLine
 from perfkit.runs.record import RankRecord, Run
 
+_LoadTotal = Literal["idle_core_s", "queued_s", "process_cpu_s", "throttled_s"]
+
 
 def timers(record: RankRecord) -> dict[str, TimerFigures]:
     return {
@@ -53,7 +55,7 @@ def between_cells_s(record: RankRecord) -> float:
     return float(sum(line["seconds"] for line in record.lines_of(BetweenCellsLine)))
 
 
-def load(record: RankRecord, name: Literal["idle_core_s", "queued_s"]) -> float | None:
+def load(record: RankRecord, name: _LoadTotal) -> float | None:
     """One of the `load` lines' totals for each second of the run, such as idle cores."""
     lines = [line for line in record.lines_of(LoadLine) if name in line]
     seconds = sum(line["seconds"] for line in lines)

@@ -8,7 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from perfkit.analysis import workers
+from perfkit.analysis.stacks import Stack, add_nodes
 from perfkit.analysis.step_times import StepTimes
+from perfkit.analysis.workers import LoaderWork, WorkerSampled
 from perfkit.core.locations import USER, Frame
 from perfkit.core.phases import phase_of
 from perfkit.runs.lines import RANKS_WITH_CALLS, CallsLine, StacksLine
@@ -16,11 +19,9 @@ from perfkit.runs.record import RankRecord
 
 K = TypeVar("K", bound=Hashable)
 
-#: Outermost first.
-Stack = tuple[Frame, ...]
-
-# No stack of ours is nearly this deep, but a damaged record's might be.
-_DEEPEST = 300
+_FETCHING = {"data": True, "validation/data": False}  # With whether it is for training.
+# Under torch's `_try_get_data`, any other function is at work on a batch that has come.
+_WAITING = ("poll", "_poll", "wait", "select", "get", "_try_get_data")
 
 
 class Sampled(NamedTuple):
@@ -33,6 +34,12 @@ class Sampled(NamedTuple):
     stack: Stack
     seconds: float
     samples: int
+    #: For a sample from a loader's worker: what that was doing.
+    worker_part: str | None = None
+
+    @classmethod
+    def of_worker(cls, row: int, slot: str, each: WorkerSampled) -> Sampled:
+        return cls(row, None, slot, each.stack, each.seconds, each.samples, each.part)
 
 
 class Samples:
@@ -69,9 +76,7 @@ def _read(row: int, record: RankRecord) -> Iterator[Sampled]:
     stacks: dict[int | None, Stack] = {None: ()}
     lines = record.lines_of(CallsLine)
     for line in lines:
-        for number, (caller, *frame) in enumerate(line["nodes"], line["first"]):
-            if caller in stacks and len(stacks[caller]) < _DEEPEST:  # A line may have been lost.
-                stacks[number] = (*stacks[caller], Frame._make(frame))
+        add_nodes(stacks, line["first"], line["nodes"])
         for step, slot, node, seconds, samples in line["rows"]:
             if node in stacks:
                 yield Sampled(row, step, slot, stacks[node], seconds, samples)
@@ -98,8 +103,40 @@ def _scaled(record: RankRecord, sampled: list[Sampled], unsteady: list[int]) -> 
     for slot, group in grouped(steady, _booked_slot).items():
         us = float(table.us[slot][is_steady].sum(dtype=np.float64)) if slot in table.us else 0.0
         if (factor := (us + table.tail_us.get(slot, 0)) / 1e6 / total_s(group)) > 0:
-            scaled += [each._replace(seconds=each.seconds * factor) for each in group]
+            group = _times(group, factor)
+            work = workers.busiest([record], trains=_FETCHING[slot]) if slot in _FETCHING else None
+            scaled += _with_workers(group, work) if work and work.scaled else group
     return scaled
+
+
+def _times(sampled: Iterable[Sampled], factor: float) -> list[Sampled]:
+    return [each._replace(seconds=each.seconds * factor) for each in sampled if factor > 0]
+
+
+def is_waiting_for_a_worker(sampled: Sampled) -> bool:
+    names = [frame.name for frame in sampled.stack]
+    if "_try_get_data" not in names or sampled.stack[-1].callee.endswith("loads"):
+        return False
+    return all(name in _WAITING for name in names[names.index("_try_get_data") :])
+
+
+def _with_workers(fetching: list[Sampled], work: LoaderWork) -> list[Sampled]:
+    """The wait for workers goes to the lines that they were on, and first to slow batches.
+
+    Training cannot have waited longer for a worker than that worked. The rest is their starting.
+    """
+    waiting = list(filter(is_waiting_for_a_worker, fetching))
+    left_s = min(total_s(waiting), max(each.busy_s for each in work.by_worker))
+    result = [each for each in fetching if not is_waiting_for_a_worker(each)]
+    result += _times(waiting, 1 - left_s / total_s(waiting)) if waiting else []
+    row, slot = fetching[0].row, fetching[0].slot
+    slow = [each for each in work.scaled if each.in_slow_batch]
+    for group, most_s in ((slow, work.totals.slow_s), (work.scaled, left_s)):
+        if sampled := [Sampled.of_worker(row, slot, each) for each in group if each.seconds]:
+            given_s = min(most_s, left_s)
+            result += _times(sampled, given_s / total_s(sampled))
+            left_s -= given_s
+    return result
 
 
 def _booked_slot(sampled: Sampled) -> str:

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from perfkit.analysis import model, not_checked, rates, readings, setup, validation
+from perfkit.analysis import model, not_checked, rates, readings, setup, validation, workers_summary
 from perfkit.analysis.findings import diagnose
 from perfkit.analysis.hot_lines import hot_lines
 from perfkit.analysis.samples import Samples
@@ -81,6 +81,7 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
             **model.operators(times),
         },
         "dataloader": rates.dataloader(host),
+        "workers": workers_summary.describe(run),
         "h2d_gb_per_s": rates.h2d_gb_per_s(times),
         "gauges": readings.gauges(run),
         "findings": [finding.as_json() for finding in diagnosis.findings],

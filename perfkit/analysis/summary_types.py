@@ -8,6 +8,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from perfkit.analysis.model import Operators
 from perfkit.analysis.throughput_type import Throughput
+from perfkit.analysis.workers_type import Workers
 from perfkit.runs.durations import TimerFigures
 from perfkit.runs.lines import (
     Bandwidth,
@@ -52,6 +53,8 @@ class HotLine(TypedDict):
     #: The library's, under that line.
     function: str | None
     samples: int
+    #: For a line that ran in a loader's worker: the part of the work.
+    in_worker: str | None
 
 
 class ValidationParts(TypedDict):
@@ -189,6 +192,7 @@ class Summary(TypedDict):
     throughput: Throughput
     model: Model
     dataloader: Dataloader | None
+    workers: Workers | None
     h2d_gb_per_s: float | None
     gauges: dict[str, GaugeFigures]
     findings: list[FindingEntry]

@@ -33,6 +33,8 @@ class RunContext(Protocol):
     phase_listeners: list[Callable[[str], None]]
     #: Each gives a context that is entered around every user timer of that name, on its thread.
     timer_listeners: list[Callable[[str], AbstractContextManager[Any]]]
+    #: Called on the training thread with each loader that training batches come from.
+    loader_listeners: list[Callable[[Any], object]]
 
     @property
     def models(self) -> Sequence[torch.nn.Module]:

@@ -35,6 +35,9 @@ SYNC_POINTS = (GRADIENTS, BUFFERS, DISPATCH, CONTROL, COLLECTIVES)
 # What is left in plain `validation` is metrics, and gathering what they need.
 VALIDATION_PARTS = ("validation/data", "validation/model")
 
+# What a loader worker does for a batch.
+WORKER_PARTS = ("reading", "collating", "handing over")
+
 # A long time in one of these is reported as a long phase, and never as a hang.
 SLOW_BY_NATURE = ("checkpoint", "compile", "profiling")
 

@@ -13,6 +13,7 @@ from perfkit.core.models import Wrappers
 from perfkit.core.patches import Function, preceded_by
 from perfkit.core.phases import COLLECTIVES, CONTROL, DISPATCH
 from perfkit.integration.attachment import Attachment, updates_so_far
+from perfkit.integration.early_workers import EarlyWorkers
 from perfkit.integration.handle import Handle, callers_in
 from perfkit.integration.loop import Loop
 from perfkit.integration.training import Training
@@ -25,6 +26,7 @@ __all__ = [
     "DISPATCH",
     "TOPICS",
     "Attachment",
+    "EarlyWorkers",
     "Function",
     "Handle",
     "Job",

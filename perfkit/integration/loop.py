@@ -19,7 +19,6 @@ from torch.optim.optimizer import (
 from perfkit.core import dynamo
 from perfkit.core.locations import fetches_batches
 from perfkit.core.patches import Function, Patches
-from perfkit.recording import batches
 from perfkit.recording.ledger import Position
 from perfkit.recording.recorder import LEDGER
 from perfkit.recording.timeline import (
@@ -345,7 +344,7 @@ class Loop:
                 self._ledger.timeline.starts_epoch = True
                 loader = this.loader()
                 if loader is not None and self._remember(self._described, loader):
-                    self._context.write(batches.describe_loader(loader))
+                    self._context.saw_loader(loader)
         self._undecided.clear()
         self._undecided_from = self._pass_without_backward = None
         self._forward = _NO_FORWARD

@@ -14,7 +14,6 @@ from perfkit.core.job import Job
 from perfkit.core.patches import Function, followed_by, preceded_by
 from perfkit.integration.loop import Loop
 from perfkit.integration.spans import FetchSpan, PhaseSpan
-from perfkit.recording import batches
 from perfkit.recording.recorder import LEDGER
 from perfkit.session import current
 from perfkit.session.session import Session
@@ -146,7 +145,7 @@ class Training:
 
     def saw_loader(self, loader: Any) -> None:
         """One that training batches come from."""
-        self._session.context.write(batches.describe_loader(loader))
+        self._session.context.saw_loader(loader)
 
     def epoch_begins(self) -> None:
         self.next_batch()

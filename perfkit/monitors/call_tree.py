@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dis
+from collections.abc import Iterable, Sequence
 from types import CodeType
+from typing import TYPE_CHECKING
 
 from perfkit.core import locations
 from perfkit.core.locations import Frame, Position
-from perfkit.runs.lines import CallNode
+
+if TYPE_CHECKING:
+    from perfkit.runs.fields import CallNode
 
 # Beyond this, which takes generated code or deep recursion, a new stack counts for its caller.
 _MOST_NODES = 5_000
+_MOST_PLACES = 10_000
 _MODULE_FILE = "torch/nn/modules/module.py"
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "inner")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
@@ -20,19 +25,39 @@ _Place = tuple[str, int, int, bool]
 _UNKNOWN = Frame("?", 0, "?", "", locations.PLUMBING)
 
 
-class CallTree:
+class FrameNames:
     def __init__(self) -> None:
         #: None for a frame that only passes the call on.
         self._frames: dict[_Place, Frame | None] = {}
+
+    def of(self, positions: Sequence[Position]) -> tuple[Frame, ...]:
+        """The positions are innermost first, and the frames outermost first."""
+        depths = reversed(range(len(positions)))
+        frames = (self._frame_at(positions[depth], is_innermost=not depth) for depth in depths)
+        return tuple(filter(None, frames))
+
+    def _frame_at(self, position: Position, *, is_innermost: bool) -> Frame | None:
+        code, offset, _ = position
+        place = code.co_filename, code.co_firstlineno, offset, is_innermost
+        frame = self._frames.get(place, _UNKNOWN)
+        if frame is _UNKNOWN and len(self._frames) < _MOST_PLACES:
+            frame = self._frames[place] = _describe(position, is_innermost)
+        return frame
+
+
+class CallTree:
+    def __init__(self) -> None:
+        self._names = FrameNames()
         self._numbers: dict[tuple[int | None, Frame], int] = {}
         self._unwritten: list[CallNode] = []
 
     def add(self, positions: list[Position]) -> int | None:
         """Gives the stack's number. Its innermost frame is first."""
+        return self.add_frames(self._names.of(positions))
+
+    def add_frames(self, outermost_first: Iterable[Frame]) -> int | None:
         node = None
-        for depth in reversed(range(len(positions))):
-            if (frame := self._frame_at(positions[depth], is_innermost=not depth)) is None:
-                continue
+        for frame in outermost_first:
             if (child := self._numbers.get((node, frame))) is None:
                 if len(self._numbers) >= _MOST_NODES:
                     break
@@ -40,14 +65,6 @@ class CallTree:
                 self._unwritten.append((node, *frame))
             node = child
         return node
-
-    def _frame_at(self, position: Position, *, is_innermost: bool) -> Frame | None:
-        code, offset, _ = position
-        place = code.co_filename, code.co_firstlineno, offset, is_innermost
-        frame = self._frames.get(place, _UNKNOWN)
-        if frame is _UNKNOWN and len(self._numbers) < _MOST_NODES:
-            frame = self._frames[place] = _describe(position, is_innermost)
-        return frame
 
     def take_new_nodes(self) -> tuple[int, list[CallNode]]:
         """With the number of the first."""

@@ -15,6 +15,7 @@ from perfkit.core.streams import print_or_drop
 from perfkit.core.text import printable
 from perfkit.monitors import cells, switch_interval
 from perfkit.monitors.collectives import collectives_issued
+from perfkit.monitors.other_threads import OtherThreads
 from perfkit.monitors.stacks import Sampler
 from perfkit.runs.lines import MovedLine, StuckLine
 
@@ -25,6 +26,7 @@ _REPEAT_SHARE = 0.5
 # very late waited for native code, and only a sample at once finds the line that called that.
 _LEAST_SLEEP_S, _MOST_LATE_S = 0.002, 0.015
 _CELLS = "telling the time between cells"
+_OTHER_THREADS = "watching other threads"
 
 
 class Watchdog(Monitor):
@@ -42,6 +44,9 @@ class Watchdog(Monitor):
         self._patches = Patches()
         self._sample = context.guarded("stack sampling", self._sample_when_due)
         self._write_samples = context.guarded("stack sampling", sampler.write)
+        others = OtherThreads(context)
+        self._look_at_other_threads = context.guarded(_OTHER_THREADS, others.look)
+        self._write_other_threads = context.guarded(_OTHER_THREADS, others.close)
         self._cells = cells.CellWatch(ledger, context.call_at_next_step)
         self._note_cell = context.guarded(_CELLS, self._cells.note_cell)
         self._is_between_cells = context.guarded(_CELLS, self._cells.look)
@@ -73,6 +78,7 @@ class Watchdog(Monitor):
         if self._cells.is_in_notebook:
             self.period_s = min(self.period_s, cells.LOOK_EVERY_S)
         if self._ledger.thread is not None:
+            self.period_s = min(self.period_s, self._look_at_other_threads() or self.period_s)
             self.check()
 
     def _sample_when_due(self) -> float:
@@ -111,6 +117,7 @@ class Watchdog(Monitor):
 
     def close(self) -> None:
         self._write_samples()
+        self._write_other_threads()
         if self._reported_ns is not None and not self._is_still_hung():
             self._moved()
 

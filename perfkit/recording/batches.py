@@ -135,6 +135,6 @@ def describe_loader(loader: Any) -> LoaderLine:
         "pin_memory": loader.pin_memory,
         "persistent_workers": loader.persistent_workers,
         "prefetch_factor": loader.prefetch_factor,
-        # With workers, the slow line runs in another process, where no sample can see it.
+        # For a finding that has no samples to go by.
         "where": " or ".join(filter(None, map(locations.definition, suspects))) or None,
     }

@@ -131,6 +131,13 @@ def peak_memory_bytes(summary: Summary) -> dict[str, int]:
     return {place: size_bytes for place, size_bytes in peaks.items() if size_bytes}
 
 
+def job_memory(summary: Summary) -> list[str]:
+    """Empty where no cgroup limits it."""
+    used = max(rank["peak_memory_bytes"].get("job", 0) for rank in summary["ranks"])
+    limit = summary["environment"].get("memory_limit_bytes")
+    return [f"{size(used)} of the job's limit of {size(limit)}"] if used and limit else []
+
+
 def peak_caveat(summary: Summary, place: str) -> str:
     sampled = place == "host" and any(
         rank["host_peak_is_lower_bound"] for rank in summary["ranks"] if rank["peak_memory_bytes"]

@@ -12,7 +12,7 @@ from perfkit.analysis.summary_types import FindingEntry, RankSummary, Summary, T
 from perfkit.analysis.words import counted, figure, size
 from perfkit.core.job import TOPICS
 from perfkit.core.text import printable
-from perfkit.render import rows, work
+from perfkit.render import loader_workers, rows, work
 from perfkit.render.bandwidth import render_bandwidth
 from perfkit.render.screen import Tidy, encodable, grid, table, text
 from perfkit.render.verdict import verdict
@@ -55,6 +55,8 @@ def render_report(
         facts += _step_facts(summary)
     if "dataloader" in topics and summary["dataloader"]:
         facts.append(("fetch", rows.describe_fetches(summary["dataloader"])))
+    if "dataloader" in topics and summary["workers"]:
+        facts += loader_workers.facts(summary["workers"])
     if "traces" in topics:
         facts += [("trace", _trace(window)) for window in summary["traces"]]
     if facts:
@@ -154,6 +156,8 @@ def _hot_lines(summary: Summary) -> Table:
         line = text(row["where"])
         if row["function"]:
             line += text(f" > {row['function']}", "dim")
+        if row["in_worker"]:
+            line += text(" (in a worker)", "dim")
         result.add_row(row["phase"] * (row["phase"] != above), f"{row['share']:.0%}", line)
         above = row["phase"]
     return result
@@ -171,8 +175,9 @@ def _step_facts(summary: Summary) -> Iterator[tuple[str, str]]:
     }
     yield from ((name, words) for name, words in described.items() if words)
     if peaks := rows.peak_memory_bytes(summary):
-        sizes = (f"{size(n)} {at}{rows.peak_caveat(summary, at)}" for at, n in peaks.items())
-        yield "peak memory", ", ".join(sizes)
+        sizes = [f"{size(n)} {at}{rows.peak_caveat(summary, at)}" for at, n in peaks.items()]
+        sizes += loader_workers.memory(summary["workers"]) if summary["workers"] else []
+        yield "peak memory", ", ".join([*sizes, *rows.job_memory(summary)])
     gauges = list(rows.other_gauges(summary).items())
     for name, gauge in gauges[:_MOST_GAUGES]:
         mean, most = (rows.gauge_value(v, gauge["unit"]) for v in (gauge["mean"], gauge["max"]))

@@ -23,6 +23,9 @@ Amount = Annotated[float, Field(strict=True, ge=0, le=LARGEST_NUMBER)]
 #: A whole number stays one.
 Number = Annotated[Integer | Real, Field(union_mode="left_to_right")]
 
+#: The caller's number, and a `locations.Frame`.
+CallNode = tuple[Count | None, Text, Count, Text, Text, Count]
+
 #: A list with a value for each step, or the one value that all of them have. The reader checks
 #: the values as it packs them, which is faster.
 Columns = Annotated[

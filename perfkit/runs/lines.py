@@ -12,6 +12,7 @@ from typing_extensions import NotRequired, TypedDict
 from perfkit.runs.fields import (
     LARGEST_NUMBER,
     Amount,
+    CallNode,
     Clock,
     Columns,
     Count,
@@ -22,6 +23,7 @@ from perfkit.runs.fields import (
     Text,
 )
 from perfkit.runs.inspection_line import InspectionLine
+from perfkit.runs.workers_line import FetchesLine, GilLine, WorkerMemoryLine, WorkersLine
 from perfkit.runs.workload_line import WorkloadLine
 
 # A damaged count must not be taken as a size to allocate.
@@ -51,6 +53,7 @@ class Environment(TypedDict, total=False):
     framework: OnErrorOmit[Text]
     ranks_per_replica: OnErrorOmit[Positive]
     host: OnErrorOmit[Text]
+    system: OnErrorOmit[Text]
     pid: OnErrorOmit[Annotated[Positive, Field(lt=1 << 31)]]
     device: OnErrorOmit[Text]
     device_name: OnErrorOmit[Text | None]
@@ -217,10 +220,6 @@ class StacksLine(TypedDict):
     kind: Literal["stacks"]
     #: The step if it was a long one, the slot, the line and the seconds.
     rows: list[tuple[Count | None, Text, Text, Amount]]
-
-
-#: The caller's number, and a `locations.Frame`.
-CallNode = tuple[Count | None, Text, Count, Text, Text, Count]
 
 
 class CallsLine(TypedDict):
@@ -425,6 +424,10 @@ Line = (
     | LoadLine
     | StacksLine
     | CallsLine
+    | WorkersLine
+    | WorkerMemoryLine
+    | FetchesLine
+    | GilLine
     | SetupLine
     | CompileLine
     | CollectivesLine

@@ -15,6 +15,7 @@ from perfkit.core.gauge import Gauge
 from perfkit.core.guard import Guard, warn
 from perfkit.core.job import Job
 from perfkit.core.scope import Scope
+from perfkit.recording import batches
 from perfkit.recording.recorder import Recorder
 from perfkit.recording.timeline import IN_VALIDATION
 from perfkit.runs.layout import RunFolder
@@ -42,6 +43,13 @@ class SessionContext:
         self._pipeline, self._guard, self._exit_hook = pipeline, guard, exit_hook
         self._models = [weakref.ref(model) for model in job.models]
         self._notes: set[str] = set()
+        self.loader_listeners: list[Callable[[Any], object]] = []
+
+    def saw_loader(self, loader: Any) -> None:
+        """One that training batches come from."""
+        self.write(batches.describe_loader(loader))
+        for listener in self.loader_listeners:
+            listener(loader)
 
     def let_go_of_users_objects(self) -> None:
         """A loop of the user's may drop its model long before the run ends."""

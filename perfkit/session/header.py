@@ -54,6 +54,7 @@ def describe_environment(job: Job, device: Device) -> Environment:
         "framework": job.framework,
         "ranks_per_replica": job.ranks_per_replica,
         "host": socket.gethostname(),
+        "system": platform.system(),
         "pid": os.getpid(),
         "device": str(device.torch_device),
         "device_name": device.name,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfkit.core.monitor import Monitor
 from perfkit.monitors.bandwidth import BandwidthProbes
 from perfkit.monitors.collectives import CollectiveProbe
+from perfkit.monitors.fetches import FetchClock
 from perfkit.monitors.frozen_models import FrozenModels
 from perfkit.monitors.generation import Generation
 from perfkit.monitors.gradients import GradientWatch
@@ -17,6 +18,7 @@ from perfkit.monitors.modules import ModuleTimers
 from perfkit.monitors.pauses import Pauses
 from perfkit.monitors.setup import SetupMonitor
 from perfkit.monitors.watchdog import Watchdog
+from perfkit.monitors.workers.monitor import Workers
 from perfkit.publish.publisher import Publisher
 from perfkit.publish.upload import Upload
 from perfkit.tracing.tracer import Tracer
@@ -35,6 +37,8 @@ MONITORS: tuple[type[Monitor], ...] = (
     HostPeak,
     JobMemory,
     LoadMonitor,
+    Workers,
+    FetchClock,
     Tracer,
     Inspection,
     BandwidthProbes,

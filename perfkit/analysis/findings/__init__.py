@@ -5,7 +5,7 @@ docs/reference/findings.md states the method, and where it misleads.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from perfkit.analysis.findings import after_trace, garbage, hangs, rules, stalls, threads
@@ -40,19 +40,30 @@ def diagnose(times: StepTimes, host: StepTimes, samples: Samples) -> Diagnosis:
     replay = Replay(times, host, samples)
     notes += replay.notes()
     replay, notes_on_traces = after_trace.take_out(replay)
-    events, found, stalled = stalls.find(replay)
+    guard = Guard(lambda feature, reason: notes.append(f"Turned off {feature}: {reason}."))
+    replay, found = _apply(rules.BEFORE_STALLS, replay, guard)
+    events, stalls_found, stalled = stalls.find(replay)
     replay = replay.without(stalled)
     replay.stalled_steps = frozenset(e["step"] for e in events if e["cause"] == "stall")
-    guard = Guard(lambda feature, reason: notes.append(f"Turned off {feature}: {reason}."))
-    for rule in rules.RULES:
-        for finding in guard.run(f"the rule {rule.__name__}", rule, replay) or ():
-            found.append(after_trace.qualified(replay, finding))
-            replay = replay.without(finding.explains)
+    replay, others = _apply(rules.RULES, replay, guard)
+    found += stalls_found + others
     symptoms = {cause for finding in found for cause in finding.symptoms}
     found = [finding for finding in found if finding.cause not in symptoms]
     found = garbage.merged(replay, found)
     found.sort(key=lambda finding: -(finding.lost_s or finding.weight_s))
     return Diagnosis([*hang, *found], events, notes + notes_on_traces, list(_blind_spots(replay)))
+
+
+def _apply(
+    in_order: Sequence[rules.Rule], replay: Replay, guard: Guard
+) -> tuple[Replay, list[Finding]]:
+    """Gives the run without what the findings explain, and the findings."""
+    found = []
+    for rule in in_order:
+        for finding in guard.run(f"the rule {rule.__name__}", rule, replay) or ():
+            found.append(after_trace.qualified(replay, finding))
+            replay = replay.without(finding.explains)
+    return replay, found
 
 
 def _blind_spots(replay: Replay) -> Iterator[str]:

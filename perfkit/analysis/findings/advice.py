@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from perfkit.analysis import readings
-from perfkit.analysis.findings import blame, lines, remedies, threads, trainer_words, wording
+from perfkit.analysis.findings import (
+    blame,
+    lines,
+    loader_advice,
+    remedies,
+    threads,
+    trainer_words,
+)
 from perfkit.analysis.findings.finding import Advice
 from perfkit.analysis.findings.limits import COMPUTE
 from perfkit.analysis.findings.replay import Replay
-from perfkit.analysis.summary_types import Evidence
-from perfkit.analysis.words import counted
 from perfkit.core.phases import BUFFERS, DISPATCH, GRADIENTS
-from perfkit.runs.lines import Environment, Loader
+from perfkit.runs.lines import Environment
 from perfkit.runs.record import RankRecord
 
-# A core that was idle for less than this share of the run is not free.
-_FREE_SHARE = 0.6
-# Workers that are too few make every `num_workers`-th fetch wait. Waits that are this many times
-# rarer than that come from the odd slow batch.
-_RARE_RATIO = 10
 # Another callback or logger is mentioned if it has this much of the phase.
 _MENTIONED_SHARE = 0.2
 
@@ -52,7 +48,7 @@ def for_phase(replay: Replay, phase: str, rows: Sequence[int]) -> Advice:
     records = [replay.times.run.ranks[row] for row in rows]
     on_some_ranks = len(rows) < len(replay.taken)
     if phase == "data":
-        return _data(replay, rows, on_some_ranks)
+        return loader_advice.for_data(replay, rows)
     if phase == "h2d":
         return _h2d(replay, rows[0])
     if phase == "gc":
@@ -188,95 +184,3 @@ def _h2d(replay: Replay, row: int) -> Advice:
             f"`{name}` is off: set `{name}=True`.", trainer_words.action(replay, "pin_memory", True)
         )
     return Advice("Send fewer bytes (a smaller dtype, converted on the device) in fewer tensors.")
-
-
-def _data(replay: Replay, rows: Sequence[int], on_some_ranks: bool) -> Advice:
-    loader = blame.slowest_loader(replay, rows[0])
-    if DISPATCH in replay.times.slots:
-        return Advice(
-            "Rank 0 fetches for every rank. Set `dispatch_batches=False` in Accelerate's "
-            "`DataLoaderConfiguration`, and have each rank read its own shard.",
-            trainer_words.action(replay, "dispatch_batches", False),
-        )
-    if not loader:
-        return Advice("Prepare batches ahead of the loop, in a `DataLoader` with workers.")
-    if blame.is_lost_at_epoch_starts(replay, rows):
-        return _epoch_starts(replay, loader)
-    workers = loader["num_workers"]
-    waits = wording.steps_holding_most(replay.work_us["data"][rows[0]])
-    if workers and _RARE_RATIO * workers * waits <= len(replay.steps):
-        advice = Advice(
-            "The workers keep up but for a few slow batches: a larger "
-            f"`{trainer_words.name(replay, 'prefetch_factor')}` lets them work further ahead."
-        )
-    elif not workers and _RARE_RATIO * waits <= len(replay.steps):
-        advice = Advice(
-            "Most of it is in a few slow batches, which workers hide only as far as they are "
-            "ahead: find those samples, and make them cheaper."
-        )
-    else:
-        advice = _workers(replay, rows, loader)
-    if not on_some_ranks:
-        return advice
-    host = _environment(replay.times.run.ranks[rows[0]]).get("host")
-    more = f" The other ranks keep up, so check this one's shard, and the disk of {host}."
-    return replace(advice, text=advice.text + more)
-
-
-def _epoch_starts(replay: Replay, loader: Loader) -> Advice:
-    if not loader["num_workers"]:
-        return Advice(
-            "Most of it is lost as an epoch starts: do that set-up once, or use longer epochs."
-        )
-    if loader.get("persistent_workers"):
-        return Advice("Most of it is lost as each epoch refills the queue: use longer epochs.")
-    return Advice(
-        "Most of it is lost as an epoch starts its workers: set "
-        f"`{trainer_words.name(replay, 'persistent_workers')}=True`.",
-        trainer_words.action(replay, "persistent_workers", True),
-    )
-
-
-def _workers(replay: Replay, rows: Sequence[int], loader: Loader) -> Advice:
-    records = [replay.times.run.ranks[row] for row in rows]
-    name, workers = trainer_words.name(replay, "num_workers"), loader["num_workers"]
-    idle = readings.load(records[0], "idle_core_s")
-    free = None if idle is None else math.floor(max(idle, 0) + 1 - _FREE_SHARE)
-    evidence: Evidence = {"num_workers": workers, "idle_cores": free}
-    if not free:
-        return Advice(f"`{name}` is {workers}{_without_idle_cores(free, workers)}", None, evidence)
-    # Enough workers that together they make a batch in the time that the rest of a step takes.
-    data_us, step_us = (
-        float(us[list(rows)].compress(replay.host.steady, 1).mean(dtype=np.float64))
-        for us in (replay.host.phase_us["data"], replay.host.step_us)
-    )
-    needed = math.ceil((workers * step_us or data_us) / max(step_us - data_us, 1))
-    hosts = [_environment(record).get("host") for record in records]
-    suggested = min(max(needed, workers + 1), workers + max(free // hosts.count(hosts[0]), 1))
-    text = (
-        f"`{name}` is {workers} and {counted(free, 'core')} {'is' if free == 1 else 'are'} idle: "
-        f"set `{name}={suggested}`."
-    )
-    if needed > suggested:
-        text += (
-            f" Some waiting will remain. If loading waits for a disk or the network, and needs no "
-            f"core, go up to {needed} workers."
-        )
-    if loader.get("iterable") and workers < 2 <= suggested:
-        text += " Each worker of an iterable dataset must read its own part, or samples repeat."
-    evidence["workers_needed"] = needed
-    return Advice(text, trainer_words.action(replay, "num_workers", suggested), evidence)
-
-
-def _without_idle_cores(idle_cores: int | None, workers: int) -> str:
-    if idle_cores is None:
-        return ": raise it if cores are free, or make a sample cheaper."
-    if workers:
-        return (
-            " and no core is idle, so more help only if loading waits for a disk or the network. "
-            "Otherwise make a sample cheaper, for example by preprocessing once, ahead of training."
-        )
-    return (
-        ", but no core is idle, so workers help only if loading waits for a disk or the network. "
-        "Otherwise preprocess once, ahead of training."
-    )

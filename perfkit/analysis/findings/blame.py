@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from perfkit.analysis import hot_lines
 from perfkit.analysis.findings.replay import Replay
 from perfkit.core.phases import phase_of
 from perfkit.runs.lines import Loader, LoaderLine, StacksLine
@@ -41,13 +42,24 @@ def where(
         slot = max(totals_us, key=totals_us.__getitem__)
     line = None
     if phase == "data" and (loader := slowest_loader(replay, rows[0])).get("num_workers"):
-        line = None if is_lost_at_epoch_starts(replay, rows) else loader.get("where")
+        if not is_lost_at_epoch_starts(replay, rows):
+            line = line_in_workers(replay, "data", rows) or loader.get("where")
     elif phase not in _NO_LINE and _host_is_responsible(replay, phase, rows):
         line = _sampled_line(replay, slot, rows, lost_us / 1e6, steps)
         if line is None and phase == "data" and not is_lost_at_epoch_starts(replay, rows):
             line = loader.get("where")  # Short bursts of Python never let the sampler in.
     owner = slot.partition("/")[2]
     return f"{owner} ({line})" if owner and line else owner or line
+
+
+def line_in_workers(replay: Replay, slot: str, rows: Sequence[int]) -> str | None:
+    """The heaviest line that training waited for in a loader's workers."""
+    sampled = [
+        each
+        for each in replay.samples.of(phase_of(slot))
+        if each.worker_part and each.slot == slot and each.row in rows
+    ]
+    return next(iter(hot_lines.by_line(sampled)), None)
 
 
 def where_it_grows(replay: Replay, phase: str) -> str | None:

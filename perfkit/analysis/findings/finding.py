@@ -22,6 +22,8 @@ class Advice:
     action: Action | None = None
     #: The figures that the remedy was chosen by.
     evidence: Evidence = field(default_factory=dict)
+    #: What else was seen, as sentences to follow the finding's own.
+    aside: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,7 @@ class Finding:
             else:
                 seen += f", in {self.where}"
         gains = gain(self.speedup) if self.speedup and round(self.speedup, 2) > 1 else ""
+        aside = _sentences(self.aside, self.advice.aside)
         no_gain = "Fixing it alone gains nothing." if self.speedup and not gains else ""
         return {
             "cause": self.cause,
@@ -60,8 +63,8 @@ class Finding:
             "where": self.where,
             "lost_s": self.lost_s,
             "speedup": self.speedup,
-            "message": _sentences(f"{seen}{at_line}.", gains, no_gain, self.aside),
-            "headline": _sentences(f"{seen}.", no_gain, self.aside),
+            "message": _sentences(f"{seen}{at_line}.", gains, no_gain, aside),
+            "headline": _sentences(f"{seen}.", no_gain, aside),
             "advice": self.advice.text,
             "action": self.advice.action,
             "evidence": {

@@ -49,11 +49,7 @@ def growth(replay: Replay) -> list[Finding]:
         if ranks:
             message += f" on {name_ranks(ranks)}"
         if (steps_left := _steps_left(record, place, list(growing.values()))) is not None:
-            step_s = float(times.over_ranks(times.total_us)[times.steady].mean()) / 1e6
-            message += (
-                f", and at that rate runs out in {duration(steps_left * step_s)} "
-                f"({counted(round(steps_left), 'step')})"
-            )
+            message += runs_out(times, steps_left)
         evidence: Evidence = {"place": place, "bytes_a_step": rate, "steps_left": steps_left}
         findings.append(
             Finding(
@@ -65,6 +61,14 @@ def growth(replay: Replay) -> list[Finding]:
             )
         )
     return findings
+
+
+def runs_out(times: StepTimes, steps_left: float) -> str:
+    step_s = float(times.over_ranks(times.total_us)[times.steady].mean()) / 1e6
+    return (
+        f", and at that rate runs out in {duration(steps_left * step_s)} "
+        f"({counted(round(steps_left), 'step')})"
+    )
 
 
 def _bytes_a_step(times: StepTimes, record: RankRecord, name: str) -> float | None:
@@ -82,20 +86,20 @@ def _bytes_a_step(times: StepTimes, record: RankRecord, name: str) -> float | No
     series = Series(steps[kept], sizes[kept])
     is_short = kept.sum() < _SHORT_RUN_SAMPLES
     least_bytes = _LEAST_SHORT_GROWTH_BYTES if is_short else _LEAST_GROWTH_BYTES
-    return _steady_rate(series, least_bytes) or _late_rate(series, (first + last) / 2)
+    return steady_rate(series, least_bytes) or _late_rate(series, (first + last) / 2)
 
 
 def _late_rate(series: Series, middle: float) -> float | None:
     steps, sizes = series
     late = steps >= middle
-    rate = _steady_rate(Series(steps[late], sizes[late]), _LEAST_SHORT_GROWTH_BYTES)
+    rate = steady_rate(Series(steps[late], sizes[late]), _LEAST_SHORT_GROWTH_BYTES)
     if rate is None or late.all():
         return None
     early_rate = np.ptp(sizes[~late]) / (steps[late][0] - steps[0])
     return rate if rate >= _LEAST_LATE_RATE * early_rate else None
 
 
-def _steady_rate(series: Series, least_bytes: float) -> float | None:
+def steady_rate(series: Series, least_bytes: float) -> float | None:
     steps, sizes = series
     if len(sizes) < _PARTS:
         return None

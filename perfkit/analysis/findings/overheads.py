@@ -15,6 +15,8 @@ from perfkit.analysis.findings import (
     garbage,
     limits,
     lines,
+    loader_advice,
+    pace,
     threads,
     validation,
     wording,
@@ -96,6 +98,10 @@ def _overhead(replay: Replay, phase: str) -> Finding | None:
         advice=advice.for_phase(replay, phase, rows),
         evidence=wording.time_spent(us, replay.wall_us),
     )
+    if phase == "data":
+        if loader_advice.has_no_remedy(replay, finding.advice, replay.share(spent_us)):
+            return None
+        gains_us = replay.gains_us(removed_us + pace.crowded_out_us(replay))
     finding = replay.priced(gains_us, finding)
     if phase == "validation":
         return validation.refined(replay, finding, gains_us)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from perfkit.analysis.findings import (
     generation,
+    gil,
     host_bound,
     memory,
     not_the_model,
@@ -13,12 +14,15 @@ from perfkit.analysis.findings import (
     padding,
     threads,
     uneven,
+    worker_memory,
 )
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.findings.replay import Replay
 
 Rule = Callable[[Replay], Sequence[Finding]]
 
+#: These explain long steps, which would otherwise be taken for stalls.
+BEFORE_STALLS: tuple[Rule, ...] = (gil.held_by_another_thread,)
 #: Each sees the run without the time that those before it have explained.
 RULES: tuple[Rule, ...] = (
     uneven.stragglers,
@@ -28,10 +32,11 @@ RULES: tuple[Rule, ...] = (
     not_the_model.other_work,
     host_bound.tiny_operators,
     padding.padding,
+    threads.crowded_cores,
     overheads.costly_phases,
     generation.generation,
     overheads.communication,
     overheads.recompiles,
-    threads.crowded_cores,
     memory.growth,
+    worker_memory.growth,
 )

@@ -6,8 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from perfkit.analysis import hot_lines, validation
-from perfkit.analysis.findings import lines, remedies, trainer_words
+from perfkit.analysis import hot_lines, validation, workers
+from perfkit.analysis.findings import (
+    blame,
+    lines,
+    loader_advice,
+    remedies,
+    trainer_words,
+    worker_count,
+)
 from perfkit.analysis.findings.finding import Advice, Finding
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.samples import Sampled, total_s
@@ -36,10 +43,13 @@ def refined(replay: Replay, finding: Finding, gains_us: Values) -> Finding:
     sampled = [each for each in replay.samples.of("validation") if validation.part_of(each) == part]
     if part == "metrics" and not replay.times.is_on_cpu:
         sampled = [each for each in sampled if each.slot == "validation"]
+    where = lines.heaviest(sampled) if _has_a_line(sampled) else None
+    if part == "data":
+        where = blame.line_in_workers(replay, "validation/data", range(len(replay.taken))) or where
     finding = replace(
         finding,
         message=f"{finding.message}, and {shares[part]:.0%} of that is {_DOING[part]}",
-        where=lines.heaviest(sampled) if _has_a_line(sampled) else None,
+        where=where,
         advice=_for_data(replay) if part == "data" else _for_metrics(replay, sampled),
         evidence=evidence,
     )
@@ -61,13 +71,17 @@ def _less_often(replay: Replay, share: float) -> Advice:
 
 
 def _for_data(replay: Replay) -> Advice:
-    workers, persistent = (
+    count, persistent = (
         trainer_words.name(replay, setting) for setting in ("num_workers", "persistent_workers")
     )
-    return Advice(
-        f"Give the validation loader more `{workers}`, with `{persistent}=True` so that they are "
+    text = (
+        f"Give the validation loader more `{count}`, with `{persistent}=True` so that they are "
         "not started each time, or prepare its samples once."
     )
+    if mistake := loader_advice.find_mistake(replay, "validation/data", 0, 0, {}):
+        text = f"{mistake.remedy} {text}"
+    work = workers.busiest(replay.times.run.ranks, trains=False)
+    return Advice(text, aside=worker_count.describe(work) if work else "")
 
 
 def _for_metrics(replay: Replay, sampled: list[Sampled]) -> Advice:

@@ -15,7 +15,7 @@ from perfkit.analysis import words
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.summary_types import Summary
 from perfkit.core.text import printable
-from perfkit.render import rows, work
+from perfkit.render import loader_workers, rows, work
 from perfkit.render.page import charts, flame_graphs, tables
 from perfkit.render.verdict import verdict
 
@@ -61,6 +61,7 @@ def _environment() -> jinja2.Environment:
         duration=words.duration, size=words.size, figure=words.figure, counted=words.counted
     )
     environment.globals.update(
+        loader_workers=loader_workers,
         rows=rows,
         tables=tables,
         verdict=verdict,

@@ -11,6 +11,7 @@ from perfkit.analysis.flatten import flatten
 from perfkit.analysis.formulas import NOT_WORK
 from perfkit.analysis.summary_types import Dataloader, RankSummary, Summary, TraceWindowEntry
 from perfkit.analysis.words import counted, duration, figure, name_ranks, size
+from perfkit.analysis.workers_type import LoaderWorkers
 from perfkit.render import rows, work
 from perfkit.render.page.charts import STACK_ORDER
 from perfkit.runs.durations import TimerFigures
@@ -123,6 +124,14 @@ def hot_lines(run: Summary, phase: str) -> Table:
         if row["phase"] == phase
     ]
     return Table(["line", "function under it", "time", "share"], cells, limit=6, words=2)
+
+
+def worker_lines(loader: LoaderWorkers) -> Table:
+    cells = [
+        [row["where"], row["function"] or "", row["part"], f"{row['share']:.0%}"]
+        for row in loader["hot_lines"]
+    ]
+    return Table(["line", "function under it", "part", "share"], cells, limit=6, words=3)
 
 
 def modules(run: Summary) -> Table:

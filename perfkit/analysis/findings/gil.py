@@ -1,0 +1,125 @@
+"""Another thread that keeps the training thread waiting for the GIL."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from perfkit.analysis.findings import lines, wording
+from perfkit.analysis.findings.finding import Advice, Finding
+from perfkit.analysis.findings.replay import Replay
+from perfkit.analysis.words import name_ranks
+from perfkit.runs.record import RankRecord, Values
+from perfkit.runs.workers_line import GilLine
+
+_LEAST_SHARE = 0.08
+# A thread that runs more of its time than this without the GIL takes cores, but not the GIL.
+_MOST_NATIVE_SHARE = 0.6
+# The steps with no other thread busy say what is usual, if there are this many.
+_LEAST_QUIET_STEPS = 8
+# Training is not held up for longer than the other thread runs, but for caches that it leaves cold.
+_MOST_RATIO = 1.2
+_SAVING = ("save", "dump", "write", "serializ", "checkpoint")
+
+
+class _Holder(NamedTuple):
+    thread: str
+    where: str
+    function: str | None
+    #: Of all the rank's other threads: the seconds for which they ran and needed the GIL.
+    held_s: float
+
+
+def held_by_another_thread(replay: Replay) -> list[Finding]:
+    removed = {phase: np.zeros_like(us) for phase, us in replay.work_us.items()}
+    holders = {}
+    for row, record in enumerate(replay.times.run.ranks):
+        if holder := _holder(record):
+            holders[row] = holder
+            for phase, us in _lost_us(replay, row, holder).items():
+                removed[phase][row] = us
+    lost_us = sum(removed.values(), np.zeros_like(replay.comm_us))
+    gains_us = replay.gains_us(lost_us)
+    if not holders or not replay.matters(gains_us, _LEAST_SHARE):
+        return []
+    totals_us = lost_us.sum(1)
+    rows = [row for row in holders if totals_us[row] >= totals_us.max() / 2]
+    holder = holders[int(totals_us.argmax())]
+    ranks = [] if len(rows) == len(lost_us) else [replay.times.ranks[row] for row in rows]
+    spent = wording.time_spent(lost_us[rows], replay.wall_us)
+    finding = Finding(
+        cause="gil",
+        ranks=ranks,
+        where=holder.where,
+        message=(
+            f"training loses {spent['share']:.0%} of the time"
+            f"{f' on {name_ranks(ranks)}' if ranks else ''} to the thread "
+            f"'{holder.thread}', which holds the GIL"
+            f"{f' in `{holder.function}`' * bool(holder.function)}"
+        ),
+        advice=_advice(holder),
+        evidence={**spent, "thread": holder.thread, "function": holder.function},
+        explains=removed,
+    )
+    return [replay.priced(gains_us, finding)]
+
+
+def _holder(record: RankRecord) -> _Holder | None:
+    cpu_s: dict[tuple[str, str], dict[str | None, float]] = defaultdict(lambda: defaultdict(float))
+    native_s = 0.0
+    for line in record.lines_of(GilLine):
+        for thread, where, function, used_s, without_the_gil_s in line["threads"]:
+            cpu_s[thread, where][function] += used_s
+            native_s += without_the_gil_s
+    whole_s = sum(sum(each.values()) for each in cpu_s.values())
+    if native_s >= _MOST_NATIVE_SHARE * whole_s:
+        return None
+    thread, where = max(cpu_s, key=lambda key: sum(cpu_s[key].values()))
+    functions = cpu_s[thread, where]
+    return _Holder(thread, where, max(functions, key=functions.__getitem__), whole_s - native_s)
+
+
+def _lost_us(replay: Replay, row: int, holder: _Holder) -> dict[str, Values]:
+    """By phase and step. Steps that the thread ran in are compared with those that it did not."""
+    waited_share = np.zeros(len(replay.steps), np.float32)
+    for line in replay.times.run.ranks[row].lines_of(GilLine):
+        for first, last, seconds, waited_s in line["spans"]:
+            within = slice(*np.searchsorted(replay.steps, (first, last + 1)))
+            waited_share[within] = min(waited_s / seconds, 1) if seconds else 0
+    is_quiet = (waited_share == 0) & replay.taken[row]
+    work_us = {phase: us[row] for phase, us in replay.work_us.items()}
+    if is_quiet.sum() < _LEAST_QUIET_STEPS:
+        lost_us = {p: us * waited_share * _shows(replay, row, p) for p, us in work_us.items()}
+    else:
+        lost_us = {
+            phase: np.maximum(us - _usual_us(us, is_quiet), 0) * (waited_share > 0)
+            for phase, us in work_us.items()
+            if phase not in ("validation", "checkpoint", "compile", "profiling")
+        }
+    whole_s = sum(float(us.sum(dtype=np.float64)) for us in lost_us.values()) / 1e6
+    factor = np.float32(min(_MOST_RATIO * holder.held_s / whole_s, 1) if whole_s else 0)
+    return {phase: us * factor for phase, us in lost_us.items()}
+
+
+def _usual_us(us: Values, is_quiet: np.ndarray) -> np.float32:
+    return np.float32(np.median(us[is_quiet]))
+
+
+def _shows(replay: Replay, row: int, phase: str) -> bool:
+    """A host that runs ahead of the device holds nothing up."""
+    on_host, on_device = (
+        t.phase_us[phase][row, t.steady].mean() for t in (replay.host, replay.times)
+    )
+    return bool(on_host >= lines.HOST_KEEPS_PACE * on_device)
+
+
+def _advice(holder: _Holder) -> Advice:
+    text = "Python runs one thread at a time. Move that work to another process"
+    if any(word in f"{holder.where} {holder.function}".lower() for word in _SAVING):
+        return Advice(
+            f"{text}; `torch.distributed.checkpoint.async_save` has an `async_checkpointer_type` "
+            "for that. A few large tensors also need less Python than many small ones."
+        )
+    return Advice(f"{text}, such as a loader's worker, or do it less often.")

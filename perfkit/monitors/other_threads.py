@@ -1,0 +1,185 @@
+"""Other threads that are busy, and how long the training thread may have waited for the GIL.
+
+Nothing tells who holds the GIL, so two things are measured. A thread that waits for it is off the
+CPU and wakes once in each switch interval, which bounds the training thread's wait. And a thread
+that goes on running while we hold the GIL does not need it.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from perfkit.core import locations, thread_clocks
+from perfkit.core.context import RunContext
+from perfkit.core.locations import Frame
+from perfkit.core.thread_clocks import Schedstat, Turns
+from perfkit.monitors.call_tree import FrameNames
+from perfkit.runs.workers_line import GilLine
+
+# A thread is busy, and training waits, from this share of the time up.
+_BUSY_SHARE = 0.1
+# Looks that are closer than this would see too few switch intervals.
+_LEAST_APART_S = 0.04
+# The first few looks at a busy thread come this soon, so that a short burst gets its line.
+_HURRIED_LOOKS = 8
+# A short call into C is over after the first of these. What runs in the second needs no GIL.
+_SETTLE_S, _HOLD_S = 100e-6, 100e-6
+_FIRST_WRITE_S, _RAREST_WRITE_S = 4.0, 60.0
+_MOST_THREAD_ROWS = 20
+
+
+class _Thread(NamedTuple):
+    """The thread itself is the user's object, and is not kept."""
+
+    name: str
+    ident: int | None
+    native_id: int | None
+
+
+class _Training(NamedTuple):
+    cpu_s: float
+    turns: Turns
+
+
+@dataclass
+class _Span:
+    first_step: int
+    last_step: int
+    seconds: float = 0.0
+    #: The wait is known for only a part of that time.
+    measured_s: float = 0.0
+    waited_s: float = 0.0
+    looks: int = 0
+
+    def as_row(self) -> tuple[int, int, float, float]:
+        waited_s = self.waited_s * self.seconds / self.measured_s if self.measured_s else 0.0
+        return self.first_step, self.last_step, round(self.seconds, 3), round(waited_s, 3)
+
+
+class OtherThreads:
+    """Made on the training thread, and then used by one of ours."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._names = context, FrameNames()
+        self._training_id = threading.get_native_id()
+        self._schedstat = Schedstat(self._training_id)
+        self._looked_s = self._written_s = time.perf_counter()
+        self._write_every_s = _FIRST_WRITE_S
+        self._step = context.step
+        self._cpu_s = self._read_threads()
+        self._training: _Training | None = None
+        self._span: _Span | None = None
+        self._spans: list[_Span] = []
+        self._rows: dict[tuple[str, str, str | None], list[float]] = defaultdict(_zeros)
+
+    def look(self) -> float | None:
+        """Gives the seconds within which to look again, if that should be soon."""
+        now_s = time.perf_counter()
+        if (seconds := now_s - self._looked_s) >= _LEAST_APART_S:
+            before, self._cpu_s = self._cpu_s, self._read_threads()
+            used_s = {
+                thread: cpu_s - before.get(thread, 0) for thread, cpu_s in self._cpu_s.items()
+            }
+            if sum(used_s.values()) >= _BUSY_SHARE * seconds:
+                self._note_busy(used_s, seconds)
+            else:
+                self._span = self._training = None
+            self._looked_s, self._step = now_s, self._context.step
+            if now_s > self._written_s + self._write_every_s:
+                self._write_every_s = min(2 * self._write_every_s, _RAREST_WRITE_S)
+                self.write()
+        return _LEAST_APART_S if self._span and self._span.looks < _HURRIED_LOOKS else None
+
+    def _read_threads(self) -> dict[_Thread, float]:
+        # A dummy is a thread that Python did not start, such as autograd's, which is training too.
+        return {
+            _Thread(thread.name, thread.ident, thread.native_id): cpu_s
+            for thread in threading.enumerate()
+            if thread.native_id != self._training_id
+            and not thread.name.startswith(("perfkit", "Dummy-"))
+            and (cpu_s := thread_clocks.cpu_s(thread.native_id)) is not None
+        }
+
+    def _note_busy(self, used_s: dict[_Thread, float], seconds: float) -> None:
+        if self._span is None:
+            self._spans.append(span := _Span(self._step, self._step))
+            self._span = span
+        span = self._span
+        span.last_step, span.looks = self._context.step, span.looks + 1
+        span.seconds += seconds
+        training_s = thread_clocks.cpu_s(self._training_id) or 0.0
+        busiest = max(used_s, key=used_s.__getitem__)
+        is_waiting = span.waited_s >= _BUSY_SHARE * span.measured_s
+        if is_waiting and (stack := self._names.of(locations.positions(busiest.ident))):
+            row = self._rows[(_name(busiest), *_place(stack))]
+            row[0] += sum(used_s.values())
+            row[1] += seconds * _share_without_the_gil(busiest)
+        turns = self._schedstat.read()
+        before, self._training = self._training, _Training(training_s, turns) if turns else None
+        if before and turns:
+            off_cpu_s = (
+                seconds - (training_s - before.cpu_s) - (turns.queued_s - before.turns.queued_s)
+            )
+            most_s = (turns.wakes - before.turns.wakes) * sys.getswitchinterval()
+            span.measured_s += seconds
+            span.waited_s += max(min(off_cpu_s, most_s, sum(used_s.values())), 0)
+
+    def write(self) -> None:
+        self._written_s = time.perf_counter()
+        spans = [s.as_row() for s in self._spans if s.waited_s > _BUSY_SHARE * s.measured_s]
+        rows = sorted(self._rows.items(), key=lambda item: -item[1][0])[:_MOST_THREAD_ROWS]
+        if spans:
+            threads = [(*key, round(cpu_s, 3), round(free_s, 3)) for key, (cpu_s, free_s) in rows]
+            self._context.write(GilLine(kind="gil", spans=spans, threads=threads))
+        self._rows.clear()
+        self._spans = []
+        if self._span:
+            self._span = _Span(self._step, self._step, looks=self._span.looks)
+            self._spans.append(self._span)
+
+    def close(self) -> None:
+        self.write()
+        self._schedstat.close()
+
+
+def _zeros() -> list[float]:
+    return [0.0, 0.0]
+
+
+def _name(thread: _Thread) -> str:
+    """Without its number, so that a new thread for each task counts as one."""
+    return re.sub(r"[-_]\d+", "", thread.name)
+
+
+def _place(stack: tuple[Frame, ...]) -> tuple[str, str | None]:
+    """The user's innermost line, and the first public function of a library's under it."""
+    users = [depth for depth, frame in enumerate(stack) if frame.owner == locations.USER]
+    under = stack[users[-1] + 1 :] if users else stack
+    public = (f for f in under if not (f.is_decorator or f.name.startswith(("_", "<", "run"))))
+    if called := next(public, None):
+        line = stack[users[-1]] if users else called
+        return line.where, f"{called.package}.{called.function}"
+    return stack[users[-1] if users else -1].where, stack[-1].callee or None
+
+
+def _share_without_the_gil(thread: _Thread) -> float:
+    """Nothing here lets go of the GIL."""
+    _spin(_SETTLE_S)
+    start_s, before_s = time.perf_counter(), thread_clocks.cpu_s(thread.native_id)
+    _spin(_HOLD_S)
+    after_s = thread_clocks.cpu_s(thread.native_id)
+    if before_s is None or after_s is None:
+        return 0.0
+    return min((after_s - before_s) / (time.perf_counter() - start_s), 1.0)
+
+
+def _spin(seconds: float) -> None:
+    end_s = time.perf_counter() + seconds
+    while time.perf_counter() < end_s:
+        pass
