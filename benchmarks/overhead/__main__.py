@@ -9,7 +9,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.overhead import cost, ddp, device_calls, long_runs, many_ranks, reports
+from benchmarks.overhead import cost, ddp, device_calls, long_runs, many_ranks, reports, workers
 from benchmarks.overhead.arms import BenchmarkError
 from benchmarks.overhead.spec import ARMS, FRAMEWORKS
 from benchmarks.overhead.tables import Target, print_table
@@ -17,6 +17,7 @@ from benchmarks.overhead.tables import Target, print_table
 SECTIONS = {
     "cost": cost.beside_other_tools,
     "ddp": ddp.growth,
+    "workers": workers.throughput,
     "device-calls": device_calls.per_step,
     "memory": long_runs.memory,
     "record-size": long_runs.record_size,
@@ -41,7 +42,12 @@ def _parse() -> argparse.Namespace:
         ("--rank-cases", many_ranks.CASES),
     ):
         add(name, nargs="+", choices=list(choices), default=list(choices), help="default: all")
-    add("--blocks", type=_count, default=300, help="for cost; ddp runs twice as many (300)")
+    add(
+        "--blocks",
+        type=_count,
+        default=300,
+        help="for cost and workers; ddp runs twice as many (300)",
+    )
     add("--long-steps", type=_count, default=200_000, help="for memory (200000)")
     add("--periods", type=_count, default=8, help="of the exchange, for ranks (8)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="for cost and ddp (cpu)")

@@ -20,6 +20,7 @@ from perfkit.runs.record import RankRecord
 K = TypeVar("K", bound=Hashable)
 
 _FETCHING = {"data": True, "validation/data": False}  # With whether it is for training.
+_BUSY_SHARE = 0.6
 # Under torch's `_try_get_data`, any other function is at work on a batch that has come.
 _WAITING = ("poll", "_poll", "wait", "select", "get", "_try_get_data")
 
@@ -120,14 +121,24 @@ def is_waiting_for_a_worker(sampled: Sampled) -> bool:
     return all(name in _WAITING for name in names[names.index("_try_get_data") :])
 
 
+def _waits_for_its_gil(sampled: Sampled) -> bool:
+    """The shared memory of each tensor is handed over by a thread of the worker's."""
+    return any(frame.path == "multiprocessing/resource_sharer.py" for frame in sampled.stack)
+
+
 def _with_workers(fetching: list[Sampled], work: LoaderWork) -> list[Sampled]:
     """The wait for workers goes to the lines that they were on, and first to slow batches.
 
     Training cannot have waited longer for a worker than that worked. The rest is their starting.
     """
-    waiting = list(filter(is_waiting_for_a_worker, fetching))
+    is_busy = work.busy_share * (1 - work.states["blocked"]) >= _BUSY_SHARE
+
+    def is_waiting(each: Sampled) -> bool:
+        return is_waiting_for_a_worker(each) or (is_busy and _waits_for_its_gil(each))
+
+    waiting = list(filter(is_waiting, fetching))
     left_s = min(total_s(waiting), max(each.busy_s for each in work.by_worker))
-    result = [each for each in fetching if not is_waiting_for_a_worker(each)]
+    result = [each for each in fetching if not is_waiting(each)]
     result += _times(waiting, 1 - left_s / total_s(waiting)) if waiting else []
     row, slot = fetching[0].row, fetching[0].slot
     slow = [each for each in work.scaled if each.in_slow_batch]

@@ -65,6 +65,10 @@ class LoaderWork:
         return totals.busy_s + totals.handing_over_s - beside_s
 
     @property
+    def busy_share(self) -> float:
+        return self.work_s / max(self.totals.alive_s, self.work_s)
+
+    @property
     def states(self) -> dict[str, float]:
         """Shares of the time in batches. A library's threads compute for the worker."""
         totals = self.totals

@@ -54,7 +54,7 @@ def _loader(work: LoaderWork, run: Run) -> LoaderWorkers:
         "count": work.count,
         "batches": totals.batches,
         "batch_ms": 1e3 * totals.busy_s / totals.batches,
-        "busy_share": min(work.work_s / totals.alive_s, 1) if totals.alive_s else 1.0,
+        "busy_share": work.busy_share,
         "computing_share": states["computing"],
         # Without the wait for a core, crowding would look like slow storage.
         "blocked_share": states["blocked"] if on_linux else None,

@@ -18,6 +18,7 @@ from perfkit.analysis.findings import (
     worker_count,
 )
 from perfkit.analysis.findings.finding import Advice
+from perfkit.analysis.findings.limits import AT_THE_END
 from perfkit.analysis.findings.loader_mistakes import Mistake
 from perfkit.analysis.findings.pace import Pace
 from perfkit.analysis.findings.replay import Replay
@@ -26,6 +27,7 @@ from perfkit.analysis.words import counted, duration
 from perfkit.analysis.workers import LoaderWork, SlowWorker
 from perfkit.core.phases import DISPATCH, phase_of
 from perfkit.runs.lines import Loader
+from perfkit.runs.record import Values
 
 # Workers that are too few make every `num_workers`-th fetch wait. Waits that are this many times
 # rarer than that come from the odd slow batch.
@@ -189,7 +191,6 @@ def _slow_batches_unseen(replay: Replay, count: int) -> Advice:
 
 
 def _is_handing_over(now: Pace, work: LoaderWork) -> bool:
-    """Taking a batch needs the worker's GIL, so it is slow too where the worker never rests."""
     in_worker = work.parts[workers.HANDING_OVER] if work.parts else 0
     keeps_up = now.load_s / work.count < now.rest_s + now.receive_s
     is_in_receiving = keeps_up and now.receive_s >= _MOST_OF_THE_WAIT * now.data_s
@@ -227,10 +228,7 @@ def _epoch_starts(
     )
     if work is None:
         return advice
-    # Each epoch still waits for its first batch.
-    starts = replay.steady(replay.times.fact("starts_epoch")) > 0
-    removed_us = np.maximum(replay.work_us["data"] - 1e6 * work.totals.median_s, 0) * starts
-    speedup = replay.speedup(replay.lost_s(replay.gains_us(removed_us.astype(np.float32)))) or 1.0
+    speedup = replay.speedup(replay.lost_s(replay.gains_us(_starting_us(replay, work)))) or 1.0
     return replace(
         advice,
         text=f"{advice.text} With {counted(work.count, 'worker')} kept alive, the run is "
@@ -238,3 +236,16 @@ def _epoch_starts(
         "first epoch, and workers no longer see changes that you make to the dataset.",
         evidence={"action_speedup": speedup},
     )
+
+
+def _starting_us(replay: Replay, work: LoaderWork) -> Values:
+    """New workers slow every phase of an epoch's first steps. It still waits for its first batch."""
+    starts = replay.times.fact("starts_epoch") > 0
+    # A loader that looks one batch ahead ends its workers in the step before.
+    early = starts | np.roll(starts, 1, 1) | np.roll(starts, -1, 1)
+    starts, early = (mask.compress(replay.times.steady, 1) for mask in (starts, early))
+    step_us = replay.sum([phase for phase in replay.work_us if phase not in AT_THE_END])
+    usual_us = np.median(step_us[~early]) if not early.all() else step_us.min()
+    excess_us = step_us - usual_us - starts * 1e6 * work.totals.median_s
+    starting_us: Values = (np.maximum(excess_us, 0) * early).astype(np.float32)
+    return starting_us

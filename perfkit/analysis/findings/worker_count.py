@@ -39,9 +39,8 @@ def by_pace(
     }
     is_crowded = work is not None and work.states["queued"] >= _CROWDED_SHARE
     if best > now.workers and speedup >= _LEAST_SPEEDUP:
-        text = _more(
-            replay, rows[0], now, f"`{name}={best}` makes the run {wording.faster(speedup)}"
-        )
+        gain = f"`{name}={best}` makes the run {wording.faster(speedup)}"
+        text = f"`{name}` is {now.workers}, and {_more(replay, rows[0], now, gain)}"
     elif best < now.workers and is_crowded:
         text = (
             f"The workers crowd each other out, and `{name}={best}` does as well as {now.workers}. "
@@ -82,10 +81,10 @@ def _why_no_more(now: Pace) -> str:
 def _more(replay: Replay, row: int, now: Pace, gain: str) -> str:
     if now.blocked_share >= _BLOCKED_SHARE:
         return (
-            f"Loading mostly waits for a disk or the network, which needs no core: {gain}, if the "
+            f"loading mostly waits for a disk or the network, which needs no core: {gain}, if the "
             "storage can serve that many. Or move the data nearer."
         )
-    text = f"Loading is computing, and there are cores for it: {gain}."
+    text = f"there are cores for more: {gain}."
     if (
         now.load_s / now.best_workers() > now.rest_s * _LEAST_SPEEDUP
         and now.best_workers() < MOST_WORKERS

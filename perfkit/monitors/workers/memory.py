@@ -18,9 +18,10 @@ _SHARED = re.compile(rb"Pss_Shmem:\s*(\d+)")
 # A reading walks the worker's pages, some 20 ms a gigabyte, and meanwhile the worker cannot map
 # memory. So reading takes at most this share of the time, at first and in a long run.
 _FIRST_SHARE, _LATER_SHARE, _FIRST_FOR_S = 0.05, 0.002, 10.0
-# A worker that has grown by less since its last reading is left alone for twice as long.
-_GROWN_BYTES = 8e6
-_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.2, 0.05, 300.0
+# A worker that has grown by less since its last reading is left alone for several times as long.
+_GROWN_BYTES, _BACK_OFF = 8e6, 4
+_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.4, 0.05, 300.0
+_LATEST_FIRST_READING_S = 10.0
 
 
 @dataclass
@@ -69,7 +70,10 @@ class WorkersMemory:
 
     def watch(self, pid: int) -> None:
         now_s = self._clock_s()
-        self._watched.setdefault(pid, _Watched(now_s, now_s))
+        first_in_s = min(_SHARE_OF_AGE * (now_s - self._started_s), _LATEST_FIRST_READING_S)
+        self._watched.setdefault(
+            pid, _Watched(now_s, now_s + max(first_in_s, _SHORTEST_PERIOD_S / 2))
+        )
 
     def forget(self, pid: int) -> None:
         self._watched.pop(pid, None)
@@ -97,7 +101,7 @@ class WorkersMemory:
             return None
         has_grown = reading.private_bytes - (watched.private_bytes or 0) > _GROWN_BYTES
         by_age_s = max(_SHARE_OF_AGE * (now_s - watched.started_s), _SHORTEST_PERIOD_S)
-        period_s = by_age_s if has_grown else max(2 * watched.period_s, by_age_s)
+        period_s = by_age_s if has_grown else max(_BACK_OFF * watched.period_s, by_age_s)
         watched.period_s = min(period_s, _LONGEST_PERIOD_S)
         watched.due_s, watched.private_bytes = now_s + watched.period_s, reading.private_bytes
         return pid, reading

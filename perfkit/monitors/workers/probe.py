@@ -22,17 +22,18 @@ from perfkit.core.patches import Patches
 from perfkit.core.phases import WORKER_PARTS
 from perfkit.monitors import switch_interval
 from perfkit.monitors.call_tree import FrameNames
+from perfkit.monitors.workers.batch_clock import Batch, BatchClock
 
-# A sample costs the worker about 0.2 ms. They thin out with the run's age and the number of
+# A sample costs the worker about 0.3 ms. They thin out with the run's age and the number of
 # workers, so that any run rests on about as many.
-_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.04, 0.01, 0.5
+_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.07, 0.02, 0.5
 _WORKERS_AT_FULL_RATE = 4
 # Uneven, so that samples do not keep landing on the same part of a batch.
 _JITTER = 0.5
 # A worker may be killed at any moment, and a persistent one always is.
-_SEND_EVERY_S = 0.5
+_SEND_EVERY_S = 0.7
 # With these, a message always fits the socket.
-_MOST_BATCHES, _MOST_SAMPLES, _DEEPEST = 500, 50, 60
+_MOST_SAMPLES, _DEEPEST = 50, 60
 # A wake comes when the GIL is let go, so a sample needs some distance from it.
 _LEAST_SLEEP_S = 0.002
 _STOP_WITHIN_S = 0.1
@@ -101,25 +102,17 @@ class _TimedQueue:
     """A worker is busy from getting a batch's indices until it asks for the next."""
 
     def __init__(self, queue: Any, probe: Probe) -> None:
-        self._queue, self._probe = queue, probe
+        self._queue, self._note = queue, probe.note
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._queue, name)
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
-        self._probe.note_boundary(starts_batch=False)
+        self._note(BatchClock.end_batch)
         task = self._queue.get(*args, **kwargs)
         if type(task) is tuple:  # Anything else says to stop, or to begin another epoch.
-            self._probe.note_boundary(starts_batch=True)
+            self._note(BatchClock.start_batch)
         return task
-
-
-class _Batch:
-    __slots__ = ("length_s", "start")
-
-    def __init__(self, start: tuple[float, float, float, float]) -> None:
-        self.start = start
-        self.length_s: float | None = None
 
 
 class Probe:
@@ -128,14 +121,11 @@ class Probe:
         self._sender, self._began_s = sender, began_s
         self._slower = max(workers / _WORKERS_AT_FULL_RATE, 1)
         self._worker = threading.get_ident()
-        self._schedstat = thread_clocks.Schedstat(threading.get_native_id())
+        self._clock = BatchClock()
         self._started_s = time.perf_counter()
         self._is_on = True
-        self._batch: _Batch | None = None
-        self._sums = (0, 0.0, 0.0, 0.0, 0.0)
-        self._batches_s: deque[float] = deque(maxlen=_MOST_BATCHES)
-        self._samples: deque[tuple[_Batch, list[Position], float]] = deque(maxlen=_MOST_SAMPLES)
-        self._handing_over_s = 0.0
+        self._samples: deque[tuple[Batch, list[Position], float]] = deque(maxlen=_MOST_SAMPLES)
+        self._sent, self._handing_over_s = self._clock.sums, 0.0
         self._names, self._patches = FrameNames(), Patches()
         #: Released to end the sampler.
         self._running = threading.Lock()
@@ -147,41 +137,18 @@ class Probe:
         self._thread.start()
 
     def stop(self) -> None:
+        self.note(BatchClock.finish)
         self._running.release()
         if self._thread.is_alive():
             self._thread.join(_STOP_WITHIN_S)
 
-    def note_boundary(self, *, starts_batch: bool) -> None:
+    def note(self, event: Callable[[BatchClock], None]) -> None:
         """On the worker's own thread."""
-        batch = self._batch
-        if not (self._is_on and (starts_batch or batch)):
-            return
-        try:
-            now = self._read_clocks()
-            if batch is None:
-                self._batch = _Batch(now)
-                return
-            self._batch = None
-            count, busy_s, cpu_s, own_cpu_s, queued_s = self._sums
-            start = batch.start
-            length_s = now[0] - start[0]
-            # The first batch pays for whatever is set up lazily, and is not like the rest.
-            batch.length_s = length_s if count else 0.0
-            self._batches_s.append(batch.length_s)
-            self._sums = (
-                count + 1,
-                busy_s + length_s,
-                cpu_s + now[1] - start[1],
-                own_cpu_s + now[2] - start[2],
-                queued_s + now[3] - start[3],
-            )
-        except Exception as error:  # noqa: BLE001
-            self._fail(error)
-
-    def _read_clocks(self) -> tuple[float, float, float, float]:
-        turns = self._schedstat.read()
-        queued_s = turns.queued_s if turns else 0.0
-        return time.perf_counter(), time.process_time(), time.thread_time(), queued_s
+        if self._is_on:
+            try:
+                event(self._clock)
+            except Exception as error:  # noqa: BLE001
+                self._fail(error)
 
     def _fail(self, error: Exception) -> None:
         self._is_on = False
@@ -203,9 +170,11 @@ class Probe:
             if self._running.acquire(True, period_s):
                 self._send()
                 return
-            batches = map(attrgetter("_batch"), [self])
-            moment: Iterator[Any] = chain(batches, locations.snapshot(self._worker))
-            batch, *taken = sleep(_LEAST_SLEEP_S, self._worker, moment)
+            batch, taken = self._clock.batch, []
+            if batch:
+                batches = map(attrgetter("batch"), [self._clock])
+                moment: Iterator[Any] = chain(batches, locations.snapshot(self._worker))
+                batch, *taken = sleep(_LEAST_SLEEP_S, self._worker, moment)
             now_s = time.perf_counter()
             if batch:
                 stack = list(locations.within(taken, frozenset()))
@@ -220,17 +189,17 @@ class Probe:
         return min(by_age_s * self._slower, _LONGEST_PERIOD_S)
 
     def _send(self) -> None:
-        if not self._batches_s:
+        if (sums := self._clock.sums) is self._sent:
             return
-        batches_s = [self._batches_s.popleft() for _ in range(len(self._batches_s))]
+        self._sent = sums
         samples = []
         while self._samples and (length_s := self._samples[0][0].length_s) is not None:
             _, stack, stands_for_s = self._samples.popleft()
             if frames := self._names.of(stack):
                 samples.append(Sample(frames, _part(stack), stands_for_s, length_s))
         samples += self._handing_over()
-        totals = Totals(*self._sums, self._handing_over_s, time.perf_counter() - self._started_s)
-        _send(self._sender, Message(os.getpid(), totals, list(filter(None, batches_s)), samples))
+        totals = Totals(*sums, self._handing_over_s, time.perf_counter() - self._started_s)
+        _send(self._sender, Message(os.getpid(), totals, self._clock.take_lengths_s(), samples))
 
     def _handing_over(self) -> list[Sample]:
         """That thread runs in bursts that samples would miss, so its clock is read instead."""
