@@ -9,13 +9,14 @@ from perfkit.monitors.workers import hook
 class EarlyWorkers:
     """Workers that start from now on are seen by a training that begins before `release`."""
 
+    _hold: hook.Hold | None = None
+
     def __init__(self) -> None:
-        self._hook = Guard().run(hook.FEATURE, hook.Hook.hold, self) if hook.IS_OFFERED else None
+        self._hold = Guard().run(hook.FEATURE, hook.Hold) if hook.IS_OFFERED else None
 
     def release(self) -> None:
-        held, self._hook = self._hook, None
-        if held:
-            held.release(self)
-            held.close()
+        hold, self._hold = self._hold, None
+        if hold:
+            hold.close()
 
     __del__ = release

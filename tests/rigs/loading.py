@@ -92,8 +92,11 @@ class Model(nn.Linear):
         return super().forward(batch).square().mean()
 
 
-def train(folder, loader, model, epochs=1, after_step=lambda step: None):
-    """Gives the batches, the seconds by a stopwatch and, unless `folder` is None, the report."""
+def train(folder, loader, model, epochs=1, after_step=id, keep=id):
+    """Gives the batches, the seconds by a stopwatch and, unless `folder` is None, the report.
+
+    `keep` is given the prepared loader.
+    """
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
     each_its_own = DataLoaderConfiguration(dispatch_batches=False)
@@ -105,6 +108,7 @@ def train(folder, loader, model, epochs=1, after_step=lambda step: None):
     batches = []
     with recording:
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        keep(loader)
         start_s = time.perf_counter()
         for _ in range(epochs):
             for batch in loader:

@@ -239,7 +239,7 @@ def _epoch_starts(
 
 
 def _starting_us(replay: Replay, work: LoaderWork) -> Values:
-    """New workers slow every phase of an epoch's first steps. It still waits for its first batch."""
+    """New workers slow every phase around them. An epoch still waits for its first batch."""
     starts = replay.times.fact("starts_epoch") > 0
     # A loader that looks one batch ahead ends its workers in the step before.
     early = starts | np.roll(starts, 1, 1) | np.roll(starts, -1, 1)

@@ -92,7 +92,8 @@ def is_only_copying(sampled: Sequence[Sampled]) -> bool:
 
 
 def _is_of_a_store(frame: Frame) -> bool:
-    return frame.owner == PLUMBING or frame.package in _STORES
+    slices = frame.name == "__getitems__" and not frame.callee
+    return slices or frame.owner == PLUMBING or frame.package in _STORES
 
 
 def _under_the_fetch(stack: Stack) -> Stack:
@@ -160,8 +161,8 @@ def _is_tokenizing(stack: Stack) -> bool:
 _ROWS = Mistake(
     "rows",
     "Rows that are already in memory are fetched one by one and stacked again. Slice whole "
-    "batches: `DataLoader(data, batch_size=None, sampler=BatchSampler(sampler, size, False))` "
-    "indexes the dataset once with each batch's indices, in the same order.",
+    "batches: give the dataset a `__getitems__(self, indices)` that indexes each array once, and "
+    "the loader a `collate_fn` that returns what it gets. The batches stay the same.",
     beats_workers=True,
 )
 _NESTED_LISTS = Mistake(

@@ -23,7 +23,7 @@ STARVED_SHARE = 0.10
 # Workers rest once they are ahead, so this many of them and of threads to a core is still usual.
 _USUAL_OVERBOOKING = 2
 # A job that uses less of its cores than this is being crowded out by other processes.
-_OWN_USE_SHARE = 0.7
+_OWN_USE_SHARE = 0.5
 # What else goes wrong when ranks fight over cores.
 _SYMPTOMS = ("imbalance", "comm", "stall", "forward", "backward", "optimizer", "other")
 

@@ -83,7 +83,9 @@ def _growth(readings: list[tuple[int, int, int]]) -> _Growth | None:
     steps, private, anonymous = steps[kept], private[kept].astype(np.float64), anonymous[kept]
     if not (rate := memory.steady_rate(Series(steps, private), _LEAST_GROWTH_BYTES)):
         return None
-    is_copying = anonymous[-1] - anonymous[0] < _MOST_NEW_SHARE * (private[-1] - private[0])
+    # A leak looks the same until it has filled the free memory that the worker inherited.
+    late = len(steps) // 2
+    is_copying = anonymous[-1] - anonymous[late] < _MOST_NEW_SHARE * (private[-1] - private[late])
     return _Growth(rate, bool(is_copying), max(anonymous[-1] - private[-1], 0), private[-1])
 
 
@@ -98,7 +100,7 @@ def _advice(replay: Replay, found: _Growth) -> Advice:
         return Advice(
             "Reading a Python object changes its reference count, so each forked worker copies the "
             "pages that hold the dataset's lists and dictionaries. Keep that data in numpy arrays, "
-            "tensors or Arrow, and not in Python objects."
+            "tensors or Arrow, and not in Python objects. If it is so kept already, look for a cache that grows."
         )
     return Advice(
         "Look in the dataset and `collate_fn` for a cache, a list or open files that grow with "

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -42,53 +42,63 @@ class Started:
     trains: bool | None = False
 
 
-class Hook:
-    """One to a process. It stays in place for as long as anyone holds it."""
+class Hold:
+    """Workers start by way of the probe for as long as anyone in the process has one of these."""
 
-    _current: Hook | None = None
+    def __init__(self, on_start: Callable[[Started], object] = id) -> None:
+        """`on_start` is called on the thread that started the workers."""
+        if _Hook.current is None or _Hook.current.pid != os.getpid():
+            _Hook.current = _Hook()
+        self._hook, self.on_start = _Hook.current, on_start
+        #: To be taken from the left. It begins with those that other holders have not taken.
+        earlier = (replace(each) for hold in self._hook.holds for each in list(hold.starts))
+        self.starts = deque(earlier, maxlen=_MOST_UNREAD_STARTS)
+        self._hook.holds.append(self)
 
-    @classmethod
-    def hold(cls, holder: object) -> Hook:
-        if cls._current is None or cls._current._pid != os.getpid():
-            cls._current = cls()
-        cls._current._holders.add(id(holder))
-        return cls._current
-
-    def __init__(self) -> None:
-        self._pid, self._began_s = os.getpid(), time.time()
-        self._holders: set[int] = set()
-        self._modules: list[object] = []
-        self._patches, self._guard = Patches(), Guard()
-        self._sender, self._receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._close = weakref.finalize(self, _close, self._pid, self._sender, self._receiver)
-        self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self._receiver.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
-        for end in (self._sender, self._receiver):
-            end.setblocking(False)
-        self.starts: deque[Started] = deque(maxlen=_MOST_UNREAD_STARTS)
-        #: Called with each, on the thread that started the workers.
-        self.on_start: Callable[[Started], object] = id
-        iterator = import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
-        self._patches.wrap(iterator, "_reset", self._reset)
-        self._replace_loops()
-
-    def release(self, holder: object) -> None:
+    def release(self) -> None:
         """What workers send can still be received, until `close`."""
-        self._holders.discard(id(holder))
-        if not self._holders and Hook._current is self:
-            Hook._current, self.on_start = None, id
-            self._patches.undo()
+        if self in self._hook.holds:
+            self._hook.holds.remove(self)
+        self.on_start = id
+        if not self._hook.holds and _Hook.current is self._hook:
+            _Hook.current = None
+            self._hook.patches.undo()
 
     def close(self) -> None:
-        """Tell the workers' probes to stop, unless the hook is still held."""
-        if not self._holders:
-            self._close()
+        """Tell the workers' probes to stop, unless someone still has a hold."""
+        self.release()
+        if not self._hook.holds:
+            self._hook.close()
+
+    def receive(self) -> Iterator[Message]:
+        with contextlib.suppress(OSError):  # There is none left.
+            while data := self._hook.receiver.recv(_BUFFER_BYTES // 4):
+                yield pickle.loads(data)
+
+
+class _Hook:
+    current: _Hook | None = None
+
+    def __init__(self) -> None:
+        self.pid, self._began_s = os.getpid(), time.time()
+        self.holds: list[Hold] = []
+        self.patches, self._guard = Patches(), Guard()
+        self._modules: list[object] = []
+        self._sender, self.receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.close = weakref.finalize(self, _close, self.pid, self._sender, self.receiver)
+        self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self.receiver.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+        for end in (self._sender, self.receiver):
+            end.setblocking(False)
+        iterator = import_module("torch.utils.data.dataloader")._BaseDataLoaderIter
+        self.patches.wrap(iterator, "_reset", self._reset)
+        self._replace_loops()
 
     def _replace_loops(self) -> None:
         for module in filter(None, map(sys.modules.get, _MODULES)):
             if module not in self._modules and (loop := getattr(module, _LOOP, None)):
                 self._modules.append(module)
-                self._patches.set(module, _LOOP, _ProbedLoop(loop, self._sender, self._began_s))
+                self.patches.set(module, _LOOP, _ProbedLoop(loop, self._sender, self._began_s))
 
     def _reset(self, reset: Function, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         """It is called once the workers run, and before they get their first indices."""
@@ -97,15 +107,12 @@ class Hook:
 
     def _note_start(self, iterator: Any, loader: Any) -> None:
         if pids := [worker.pid for worker in getattr(iterator, "_workers", ())]:
-            started = Started(weakref.ref(loader), type(iterator._dataset).__name__, pids)
-            self.on_start(started)
-            self.starts.append(started)
+            for hold in self.holds:
+                started = Started(weakref.ref(loader), type(iterator._dataset).__name__, pids)
+                hold.on_start(started)
+                hold.starts.append(started)
+        if self.holds:
             self._replace_loops()  # torchdata may have been imported since.
-
-    def receive(self) -> Iterator[Message]:
-        with contextlib.suppress(OSError):  # There is none left.
-            while data := self._receiver.recv(_BUFFER_BYTES // 4):
-                yield pickle.loads(data)
 
 
 def _close(pid: int, sender: socket.socket, receiver: socket.socket) -> None:

@@ -16,7 +16,7 @@ from perfkit.core.gauge import SHARED_MEMORY, WORKERS_MEMORY
 from perfkit.core.monitor import Monitor
 from perfkit.monitors.call_tree import CallTree
 from perfkit.monitors.workers import hook, memory
-from perfkit.monitors.workers.hook import Hook, Started
+from perfkit.monitors.workers.hook import Hold, Started
 from perfkit.monitors.workers.probe import Message, Totals
 from perfkit.monitors.workers.totals import LoaderTotals
 from perfkit.recording.timeline import DATA
@@ -51,8 +51,6 @@ class Workers(Monitor):
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._hook = Hook.hold(self)
-        self._hook.on_start = self._on_start
         self._training_loaders: deque[object] = deque(maxlen=_MOST_TRAINING_LOADERS)
         context.loader_listeners.append(context.guarded(self.name, self._saw_training_loader))
         self._processes: dict[int, _Process] = {}
@@ -62,6 +60,7 @@ class Workers(Monitor):
         self._readings: list[tuple[int, int, int, int]] = []
         self._write_every_s = _FIRST_WRITE_S
         self._written_s = time.monotonic()
+        self._hold = Hold(self._on_start)
 
     def _on_start(self, started: Started) -> None:
         """In a loop of the user's, a fetch is `data` until it turns out to be validation."""
@@ -90,17 +89,17 @@ class Workers(Monitor):
     def close(self) -> None:
         self._collect(last=True)
         self._write()
-        self._hook.close()
+        self._hold.close()
 
     def release(self) -> None:
-        self._hook.release(self)
+        self._hold.release()
 
     def _collect(self, *, last: bool) -> None:
         # One that has ended by now has sent all that it will.
         ended = [pid for pid in self._processes if not psutil.pid_exists(pid)]
-        messages = list(self._hook.receive())
-        while self._hook.starts:
-            started = self._hook.starts.popleft()
+        messages = list(self._hold.receive())
+        while self._hold.starts:
+            started = self._hold.starts.popleft()
             for worker, pid in enumerate(started.pids):
                 self._processes.setdefault(pid, _Process(started, worker, self._context.step))
                 self._memory.watch(pid)

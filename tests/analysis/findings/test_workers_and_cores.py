@@ -1,0 +1,138 @@
+"""On written records, for hosts that are larger than any that the tests run on."""
+
+import pytest
+
+from tests.analysis.findings.synthetic import BASE_US, causes, load, loader, only
+
+STEPS = 100
+
+
+def workers_line(count, batch_s, cpu, queued=0.0, wall_s=20.0):
+    """`cpu` and `queued` are shares of a batch's time."""
+    busy_s = STEPS // count * batch_s
+    totals = [STEPS // count, 0, busy_s, cpu * busy_s, cpu * busy_s, queued * busy_s, 0, wall_s]
+    each = [*totals, batch_s, 0, 0]
+    return {"kind": "workers", "trains": True, "dataset": "Set", "workers": [each] * count}
+
+
+def on_gpu(report, data_us, lines, **environment):
+    """A step is 100 ms of kernels, and the wait for data."""
+    us = {**BASE_US, "data": data_us}
+    return report(base=us, device_us=us, steps=STEPS, lines=lines, environment=environment)
+
+
+def busy(idle, own=1.0, **more):
+    return load(idle, **more) | {"process_cpu_s": 10 * own}
+
+
+def test_blocked_workers_want_more_workers_though_no_core_is_idle(report):
+    lines = [loader(num_workers=2), workers_line(2, 0.8, cpu=0.02, wall_s=40), busy(0.4, own=0.05)]
+    finding = only(on_gpu(report, 300_000, lines))
+    assert finding["action"] == {"setting": "num_workers", "value": 9}
+    assert "98% blocked" in finding["message"]
+    assert "move the data nearer" in finding["advice"]
+    assert 3.8 < finding["evidence"]["action_speedup"] < finding["speedup"]
+
+
+def test_busy_workers_get_as_many_as_there_are_cores_and_the_gain_is_that_of_the_action(report):
+    lines = [loader(num_workers=2, iterable=True), workers_line(2, 0.8, 1.0, wall_s=40)]
+    limits = {"quota_cores": 4, "scheduler": "kubernetes"}
+    finding = only(on_gpu(report, 300_000, [*lines, busy(1.75, own=0.25)], **limits))
+    assert finding["action"] == {"setting": "num_workers", "value": 4}
+    assert finding["speedup"] == pytest.approx(4, rel=0.01)
+    assert finding["evidence"]["action_speedup"] == pytest.approx(400 / 225, rel=0.02)
+    assert "`resources.limits.cpu=9`" in finding["advice"]
+    assert "The order of samples changes" in finding["advice"]
+
+
+def test_crowded_workers_want_fewer(report):
+    lines = [loader(num_workers=20), workers_line(20, 4.0, 0.175, 0.825), busy(0, own=0.5)]
+    finding = only(on_gpu(report, 100_000, lines, cores=4, host_cores=4))
+    assert finding["action"] == {"setting": "num_workers", "value": 4}
+    assert "crowd each other out" in finding["advice"]
+    assert finding["evidence"]["action_speedup"] == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("limits", "action", "words"),
+    [
+        ({"affinity": "3", "scheduler": "slurm"}, ("--cpus-per-task", 11), "the job may run on"),
+        ({"quota_cores": 2.0, "scheduler": "docker"}, ("--cpus", 11), "the job's quota allows"),
+        ({"quota_cores": 2.0}, None, "the job's quota allows"),
+    ],
+)
+def test_workers_on_too_few_of_a_large_hosts_cores(report, limits, action, words):
+    lines = [loader(num_workers=10), workers_line(10, 4.0, 0.175, 0.825, 40), busy(0, own=0.25)]
+    finding = only(on_gpu(report, 300_000, lines, **{"cores": 96, "host_cores": 96, **limits}))
+    assert finding["cause"] == "threads"
+    assert (
+        f"10 loader workers compete for the 2 cores that {words}, of the host's 96"
+        in finding["message"]
+    )
+    assert finding["action"] == (action and dict(zip(("setting", "value"), action, strict=True)))
+    assert finding["speedup"] == pytest.approx(4, rel=0.02)
+
+
+def test_few_cores_are_no_finding_while_the_device_is_fed(report):
+    lines = [loader(num_workers=10), workers_line(10, 0.5, 0.2, 0.8, 10), busy(0, queued=0.2)]
+    assert causes(on_gpu(report, 500, lines, cores=96, host_cores=96, quota_cores=2.0)) == []
+
+
+def test_threads_for_every_core_of_the_host_are_throttled_by_the_quota(report):
+    environment = {"cores": 96, "host_cores": 96, "threads": 48, "quota_cores": 8.0}
+    throttled, free = (load() | {"throttled_s": seconds} for seconds in (60, 0))
+    finding = only(report(lines=[throttled], environment=environment))
+    assert finding["action"] == {"setting": "OMP_NUM_THREADS", "value": 8}
+    assert "quota allows, of the host's 96" in finding["message"]
+    assert causes(report(lines=[free], environment=environment)) == []
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, ["threads"]), (4, [])])
+def test_ranks_that_are_pinned_to_the_same_cores_share_them(report, shift, expected):
+    def environment(rank):
+        return {"cores": 4, "host_cores": 96, "threads": 4, "affinity": f"{15 << shift * rank:x}"}
+
+    found = report(ranks=4, lines=[load(queued=0.4)], environment=environment)
+    assert [cause for cause, _ in causes(found)] == expected
+
+
+@pytest.mark.parametrize(
+    ("system", "reason"),
+    [("Windows", "Windows offers no way in"), ("Darwin", "Darwin tells neither")],
+)
+def test_what_a_system_does_not_offer_is_absent_with_the_reason(report, system, reason):
+    lines = [loader(num_workers=2), *[workers_line(2, 0.1, 0.5)] * (system == "Darwin")]
+    found = report(lines=lines, environment={"system": system})
+    assert reason in " ".join(found["not_checked"])
+    assert f"waits for the GIL or for a core ({system} does not tell them)" in found["not_checked"]
+    if system == "Darwin":
+        shares = found["workers"]["training"]
+        assert (shares["computing_share"], shares["blocked_share"]) == (0.5, None)
+    else:
+        assert found["workers"] is None
+
+
+def gil_line(first, last, waited_share, native_share=0.0):
+    seconds = 0.2 * (last - first + 1)
+    thread = ["saver", "train.py:9 in save", "torch.save", seconds, native_share * seconds]
+    spans = [[first, last, seconds, waited_share * seconds]]
+    return {"kind": "gil", "spans": spans, "threads": [thread]}
+
+
+def test_the_gil_is_priced_by_the_steps_in_which_the_thread_ran(report):
+    slower = {"forward": lambda rank, step: 100_000 * (rank == 1) * ((step >= 40) & (step < 60))}
+    found = report(slower, ranks=2, lines=lambda rank: [gil_line(40, 59, 0.3)] * (rank == 1))
+    finding = only(found)
+    assert (finding["cause"], finding["ranks"]) == ("gil", [1])
+    assert (finding["where"], finding["lost_s"]) == ("train.py:9 in save", pytest.approx(2.0))
+
+
+def test_a_thread_that_is_always_busy_is_priced_by_the_measured_wait(report):
+    assert only(report(lines=[gil_line(0, 99, 0.5)]))["speedup"] == pytest.approx(2)
+
+
+def test_a_thread_that_slows_no_step_or_needs_no_gil_is_no_finding(report):
+    assert causes(report(lines=[gil_line(40, 59, 0.3)])) == []
+    assert causes(report(lines=[gil_line(0, 99, 0.5, native_share=0.9)])) == []
+    ahead = {"forward": 4_000, "backward": 6_000, "other": 90_000}
+    assert causes(report(base=ahead, device_us=BASE_US, lines=[gil_line(0, 99, 0.1)])) == []
