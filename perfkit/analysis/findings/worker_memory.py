@@ -100,7 +100,8 @@ def _advice(replay: Replay, found: _Growth) -> Advice:
         return Advice(
             "Reading a Python object changes its reference count, so each forked worker copies the "
             "pages that hold the dataset's lists and dictionaries. Keep that data in numpy arrays, "
-            "tensors or Arrow, and not in Python objects. If it is so kept already, look for a cache that grows."
+            "tensors or Arrow, and not in Python objects. If it is kept so already, look for a "
+            "cache that grows."
         )
     return Advice(
         "Look in the dataset and `collate_fn` for a cache, a list or open files that grow with "
