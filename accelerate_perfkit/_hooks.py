@@ -133,6 +133,7 @@ class AcceleratorAttachment(Attachment):
             rank=state.process_index,
             world_size=state.num_processes,
             first_step=self._first_step(),
+            skipped_batches=self._skipped_batches,
             models=self._models(),
             optimizers=self._prepared("optimizers"),
             ranks_per_replica=getattr(parallelism, "non_data_parallel_size", 1),

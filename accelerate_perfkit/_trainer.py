@@ -8,6 +8,8 @@ from transformers import TrainerCallback
 
 from accelerate_perfkit._trainer_hooks import TrainerAttachment, calling_trainer
 from perfkit.integration import (
+    RunResult,
+    expect_training,
     warn,
 )
 from perfkit.settings.sources import Config, read_sources
@@ -21,6 +23,14 @@ class PerfKitTrainerCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, config: Config = None, **settings: Any) -> None:
         self._perfkit_sources = read_sources(config, settings)
+        self._perfkit_result = RunResult()
+        if (resolved := self._perfkit_sources.settings).enabled:
+            expect_training(self, resolved.hang_after_s)
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The latest `train`'s, as `perfkit.read_report` gives it. None until that has ended."""
+        return self._perfkit_result.report
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         self._follow_caller()

@@ -5,9 +5,11 @@ Nothing here imports transformers: where there is a Trainer, it is loaded alread
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch.nn import Module
 
 from accelerate_perfkit._methods import book_accelerator
 from accelerate_perfkit._trainer_batches import count_batches
+from accelerate_perfkit._trainer_trackers import find_sinks
 from accelerate_perfkit._trainer_validation import split_validation
 from perfkit.integration import (
     COLLECTIVES,
@@ -22,15 +25,17 @@ from perfkit.integration import (
     Handle,
     Job,
     Loggers,
-    Row,
-    Sink,
     Training,
     as_failure,
     callers_in,
+    expect_training,
     instances_of,
+    is_out_of_memory,
     preceded_by,
+    stand_down,
     warn,
 )
+from perfkit.settings import Settings
 from perfkit.settings.sources import Sources
 
 _MODULE = "transformers.trainer"
@@ -54,6 +59,9 @@ _SETTING_NAMES = {
     "dispatch_batches": "accelerator_config.dispatch_batches",
     "find_unused_parameters": "ddp_find_unused_parameters",
     "fused": None,
+    "batch_size": "per_device_train_batch_size",
+    "checkpoint_steps": "save_steps",
+    "skip_no_batches": "ignore_data_skip",
 }
 # Without these there are no steps, or no forward.
 _NEEDED = ("get_batch_samples", "training_step")
@@ -118,6 +126,8 @@ class TrainerAttachment(Handle):
 
     def _follow_loop(self, loop: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._watch_handler()
+        if self._own_settings().enabled:
+            expect_training(self._owner(), self._own_settings().hang_after_s)
         result = self._fail_with(loop, *args, **kwargs)
         self._end_run(None)
         return result
@@ -126,25 +136,40 @@ class TrainerAttachment(Handle):
         try:
             return function(*args, **kwargs)
         except BaseException as error:
+            if self._training and _tries_a_smaller_batch(self._owner(), error):
+                self._training.finish_quietly(
+                    "This try ran out of memory, and `auto_find_batch_size` went on with a smaller "
+                    "batch."
+                )
             self._end_run(as_failure(error))
             raise
+
+    def _callbacks(self) -> list[Any]:
+        return list(filter(_is_ours, self._owner().callback_handler.callbacks))
+
+    def _own_settings(self) -> Settings:
+        given = [each._perfkit_sources for each in self._callbacks()]
+        if self._needs_callback and not given:
+            return Settings(enabled=False)
+        return reduce(Sources.then, given, self._sources).settings
 
     def _start(self) -> None:
         """At the first epoch, so that the callbacks' set-up and `eval_on_start` are start-up."""
         if self._started:
             return
         self._started = True
-        trainer = self._owner()
-        callbacks = trainer.callback_handler.callbacks
-        given = [each._perfkit_sources for each in callbacks if _is_ours(each)]
-        settings = reduce(Sources.then, given, self._sources).settings
-        if not settings.enabled or (self._needs_callback and not given):
+        trainer, settings = self._owner(), self._own_settings()
+        if not settings.enabled:
+            stand_down()
             return
         if missing := [name for name in _NEEDED if not hasattr(trainer, name)]:
             warn(f"this release of transformers has no Trainer.{missing[0]}; nothing is recorded")
             return
         self._training = Training.begin(settings, partial(_describe_job, trainer), self._hook_up)
         if self._training:
+            self._result = self._training.result
+            for callback in self._callbacks():
+                callback._perfkit_result = self._result
             self._training.epoch_begins()
 
     def _hook_up(self, training: Training) -> None:
@@ -168,6 +193,12 @@ class TrainerAttachment(Handle):
     def _end(self, error: BaseException | None) -> None:
         super()._end(error)
         self._end_run(error)
+
+
+def _tries_a_smaller_batch(trainer: Any, error: BaseException) -> bool:
+    """Accelerate tries again only after a `RuntimeError`, and not below a batch of 1."""
+    can_shrink = trainer.args.auto_find_batch_size and getattr(trainer, "_train_batch_size", 2) > 1
+    return bool(can_shrink) and isinstance(error, RuntimeError) and is_out_of_memory(error)
 
 
 def _book_methods(training: Training, trainer: Any) -> None:
@@ -248,6 +279,9 @@ def _describe_job(trainer: Any) -> Job:
         rank=accelerator.process_index,
         world_size=accelerator.num_processes,
         first_step=trainer.state.global_step,
+        last_step=trainer.state.max_steps or None,
+        skipped_batches=_skipped_batches(trainer),
+        batch_variables={"training_step": "inputs", "prediction_step": "inputs"},
         models=[trainer.model_wrapped],
         optimizers=[trainer.optimizer],
         ranks_per_replica=max(getattr(parallelism, "non_data_parallel_size", 1), tensor_parallel),
@@ -258,8 +292,18 @@ def _describe_job(trainer: Any) -> Job:
         },
         setting_names=_SETTING_NAMES,
         intervals=_intervals(trainer),
-        loggers=Loggers(partial(_sinks, trainer)),
+        loggers=Loggers(partial(find_sinks, trainer)),
     )
+
+
+def _skipped_batches(trainer: Any) -> int:
+    """Those of the epoch that a resumed run has been through."""
+    if trainer.args.ignore_data_skip:
+        return 0
+    accumulation, steps = trainer.args.gradient_accumulation_steps, trainer.state.global_step
+    with suppress(TypeError):  # A stream has no length, and is one epoch.
+        steps %= max(math.ceil(len(trainer.callback_handler.train_dataloader) / accumulation), 1)
+    return int(steps * accumulation)
 
 
 def _intervals(trainer: Any) -> dict[str, tuple[str, int]]:
@@ -271,17 +315,3 @@ def _intervals(trainer: Any) -> dict[str, tuple[str, int]]:
         if getattr(trainer.args, f"{word}_strategy", None) == "steps"
         and (steps := getattr(trainer.state, f"{word}_steps", None) or 0) >= 1
     }
-
-
-def _sinks(trainer: Any) -> list[Sink]:
-    """Past `Trainer.log`, whose rows go into checkpoints, the progress bar and early stopping.
-
-    The publisher finds the run of the wandb integration by itself.
-    """
-    writing = [c for c in trainer.callback_handler.callbacks if getattr(c, "tb_writer", None)]
-    return [Sink(callback, _to_tensorboard) for callback in writing]
-
-
-def _to_tensorboard(callback: Any, row: Row, step: int) -> None:
-    for key, value in row.items():
-        callback.tb_writer.add_scalar(key, value, step)

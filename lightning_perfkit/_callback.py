@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
 from lightning_perfkit._hooks import IDLE_HOOKS, Fit
-from perfkit.integration import TOPICS
+from perfkit.integration import TOPICS, RunResult, expect_training, stand_down
 from perfkit.settings.sources import read_sources, share_one_run
 
 
@@ -54,9 +54,17 @@ class RecordingCallback(Callback):
         }
         self._sources = read_sources(config, arguments | unknown)
         self._fit: Fit | None = None
+        self._result: RunResult | None = None
+        if (settings := self._sources.settings).enabled:
+            expect_training(self, settings.hang_after_s)
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The latest `fit`'s, as `perfkit.read_report` gives it. None until that has ended."""
+        return self._result.report if self._result else None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_fit": None}
+        state = {**vars(self), "_fit": None, "_result": None}
         for name in ("state_key", *IDLE_HOOKS):  # A copy needs a key of its own, and all its hooks.
             state.pop(name, None)
         return state
@@ -67,12 +75,20 @@ class RecordingCallback(Callback):
         # a second of the same key. It has none, so the key reaches no checkpoint.
         return f"{type(self).__name__}-{id(self)}"
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not (enabled := _enabled_among(_ours(trainer))):
+            stand_down()
+        elif stage == "fit" and enabled[0] is self:
+            expect_training(self, share_one_run([each._sources for each in enabled]).hang_after_s)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ours = [each for each in trainer.callbacks if isinstance(each, RecordingCallback)]
+        ours = _ours(trainer)
         if ours[0] is self and (enabled := _enabled_among(ours)):
             settings = share_one_run([each._sources for each in enabled])
             topics = frozenset().union(*(each._topics for each in enabled))
             self._fit = Fit.begin(trainer, settings, topics, ours)
+            for callback in enabled:
+                callback._result = self._fit.training.result if self._fit else None
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -133,6 +149,10 @@ class PerfKitCallback(RecordingCallback):
 
 class PerfKitFromEnvironment(RecordingCallback):
     """The callback that PERFKIT adds."""
+
+
+def _ours(trainer: Any) -> list[RecordingCallback]:
+    return [each for each in trainer.callbacks if isinstance(each, RecordingCallback)]
 
 
 def _enabled_among(ours: list[RecordingCallback]) -> list[RecordingCallback]:

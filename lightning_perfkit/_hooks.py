@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Collection
 from functools import partial
@@ -176,6 +177,8 @@ def _describe_job(trainer: Any, topics: frozenset[str]) -> Job:
         rank=trainer.global_rank,
         world_size=trainer.world_size,
         first_step=_first_step(trainer),
+        last_step=_last_step(trainer),
+        batch_variables={"advance": "batch", "_evaluation_step": "batch"},
         models=[strategy.model],
         optimizers=list(trainer.optimizers),
         ranks_per_replica=trainer.world_size // (replicas or trainer.world_size),
@@ -193,7 +196,7 @@ def _describe_job(trainer: Any, topics: frozenset[str]) -> Job:
 
 
 def _setting_names(trainer: Any) -> dict[str, str]:
-    names = {"validation_batches": "limit_val_batches"}
+    names = {"validation_batches": "limit_val_batches", "checkpoint_steps": "every_n_train_steps"}
     if getattr(trainer, "_detect_anomaly", False):
         names["torch.autograd.set_detect_anomaly"] = "detect_anomaly"
     return names
@@ -217,6 +220,19 @@ def _intervals(trainer: Any) -> dict[str, tuple[str, int]]:
     if bar := trainer.progress_bar_callback:
         found[f"callbacks/{type(bar).__name__}"] = "refresh_rate", getattr(bar, "refresh_rate", 0)
     return {slot: pair for slot, pair in found.items() if type(pair[1]) is int and pair[1] > 0}
+
+
+def _last_step(trainer: Any) -> int | None:
+    """None where nothing ends the run but its data, or a time limit may."""
+    if any(getattr(each, "_duration", None) for each in trainer.callbacks):
+        return None
+    limits = []
+    if trainer.max_steps > 0:
+        is_automatic = trainer.lightning_module.automatic_optimization
+        limits.append(trainer.max_steps // (1 if is_automatic else len(trainer.optimizers) or 1))
+    if (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
+        limits.append(trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches))
+    return min(limits, default=None)
 
 
 def _first_step(trainer: Any) -> int:

@@ -14,15 +14,19 @@ __all__ = [
     "PerfKitError",
     "PerfKitWarning",
     "TraceSchedule",
+    "attach",
     "count",
     "measure_bandwidth",
     "phase",
     "plan_offload",
+    "read_report",
     "timer",
     "trace_schedule",
 ]
 
 if TYPE_CHECKING:
+    from perfkit.analysis.report import read_report
+    from perfkit.plain.attachment import attach
     from perfkit.recording.event_timers import EventTimers
     from perfkit.tracing.schedule import TraceSchedule, trace_schedule
     from perfkit.transfer.bandwidth import measure_bandwidth
@@ -34,8 +38,10 @@ else:
         "EventTimers": "recording.event_timers",
         "Offloader": "transfer.offloader",
         "TraceSchedule": "tracing.schedule",
+        "attach": "plain.attachment",
         "measure_bandwidth": "transfer.bandwidth",
         "plan_offload": "transfer.planning",
+        "read_report": "analysis.report",
         "trace_schedule": "tracing.schedule",
     }
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from perfkit.analysis import setup
+from perfkit.analysis import setup, startup
 from perfkit.analysis.samples import Samples
 from perfkit.analysis.step_times import StepTimes
+from perfkit.core.stages import UNSEEN
 from perfkit.runs.inspection_line import InspectionLine
 from perfkit.runs.lines import CallsLine, LoaderLine
 
@@ -22,6 +23,6 @@ def not_checked(times: StepTimes, samples: Samples) -> list[str]:
             each.get("num_workers") for each in record.lines_of(LoaderLine)
         ),
         f"the full cost of what is switched on ({switches})": bool(switches),
-        "start-up": True,
+        "start-up": startup.stage_s(record, UNSEEN) >= (startup.startup_s(record) or 0) / 2,
     }
     return [what for what, is_unseen in unseen.items() if is_unseen]

@@ -25,6 +25,7 @@ from perfkit.analysis.summary_types import (
     ValidationParts,
 )
 from perfkit.analysis.trace_windows import describe_trace_windows
+from perfkit.analysis.whole_job import WholeJob
 from perfkit.analysis.words import counted, duration, name_ranks
 from perfkit.runs.layout import FORMAT
 from perfkit.runs.lines import (
@@ -49,6 +50,8 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
     missing = sorted(set(range(run.world_size)) - set(times.ranks))
     samples = Samples(host)
     diagnosis = diagnose(times, host, samples)
+    job = WholeJob(host, status(run))
+    findings = job.with_findings(diagnosis.findings)
     steady, on_host = steady_time(times), None if host is times else steady_time(host)
     warm_up, traced = _span(times, times.warm_up), _span(times, times.traced)
     unsteady_s = warm_up["wall_s"] + traced["wall_s"]
@@ -67,6 +70,10 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
         "steps": max(rank["steps"] for rank in ranks),
         "wall_s": times.wall_s,
         "startup_s": start["startup_s"] if start else None,
+        "startup": job.startup,
+        "warm_up_lines": job.warm_up_lines,
+        "goodput": job.goodput,
+        "eta_s": job.eta_s,
         "between_cells_s": _between_cells_s(run),
         "step_ms": _step_ms(times),
         "steady": steady,
@@ -83,7 +90,7 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
         "dataloader": rates.dataloader(host),
         "h2d_gb_per_s": rates.h2d_gb_per_s(times),
         "gauges": readings.gauges(run),
-        "findings": [finding.as_json() for finding in diagnosis.findings],
+        "findings": [finding.as_json() for finding in findings],
         "blind_spots": diagnosis.blind_spots,
         "not_checked": not_checked.not_checked(times, samples),
         "hot_lines": hot_lines(samples, (on_host or steady)["phases_s"], unsteady_s),
@@ -96,6 +103,7 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
             *_notes(times, host, missing),
             *rates.throughput_notes(times, counter_rates),
             *diagnosis.notes,
+            *job.notes,
         ],
         "settings": run.header["settings"],
         "environment": environment(run),

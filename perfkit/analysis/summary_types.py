@@ -8,6 +8,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from perfkit.analysis.model import Operators
 from perfkit.analysis.throughput_type import Throughput
+from perfkit.analysis.whole_job_types import Goodput, WarmUpRow
 from perfkit.runs.durations import TimerFigures
 from perfkit.runs.lines import (
     Bandwidth,
@@ -17,6 +18,7 @@ from perfkit.runs.lines import (
     RecordedSetup,
     TraceStatus,
 )
+from perfkit.runs.startup_row import StartupRow
 
 Status = Literal["finished", "failed", "incomplete"]
 #: The figures behind a finding, by name.
@@ -180,6 +182,10 @@ class Summary(TypedDict):
     steps: int
     wall_s: float
     startup_s: float | None
+    startup: list[StartupRow]
+    warm_up_lines: list[WarmUpRow]
+    goodput: Goodput | None
+    eta_s: float | None
     between_cells_s: float | None
     step_ms: StepMs
     steady: SteadyTime

@@ -58,5 +58,10 @@ def unwatch_compiles(on_start: Callable[..., Any], on_end: Callable[..., Any]) -
         handler.remove_end_callback(on_end)
 
 
+def count_compile_calls() -> int:
+    """It rises with each call of `torch.compile`, before anything has been compiled."""
+    return len(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", ()))
+
+
 def _callback_handler() -> Any:
     return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)

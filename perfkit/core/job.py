@@ -22,6 +22,12 @@ class Job:
     rank: int = 0
     world_size: int = 1
     first_step: int = 0
+    #: The number of steps after which the trainer will stop, if it knows.
+    last_step: int | None = None
+    #: How many batches a resumed run fetches and throws away before its first step.
+    skipped_batches: int = 0
+    #: By a function of the framework's, its variable that holds the batch. For a traceback.
+    batch_variables: Mapping[str, str] = field(default_factory=dict)
     #: The outermost modules, still in any DDP or torch.compile wrapper.
     models: Sequence[torch.nn.Module] = ()
     optimizers: Sequence[Any] = ()

@@ -71,6 +71,9 @@ class Monitor(BackgroundTask):
     def end(self) -> None:
         """On the training thread, after wall time has ended. The record is still open."""
 
+    def on_error(self, error: BaseException) -> None:
+        """On the training thread, after `release`, with the error that has ended the run."""
+
     def release(self) -> None:
         """On the training thread, to remove hooks. Called even if it has been turned off."""
 

@@ -9,15 +9,18 @@ from perfkit.core.dynamo import never_compile
 from perfkit.core.guard import warn
 from perfkit.core.heap import instances_of
 from perfkit.core.job import TOPICS, Job
+from perfkit.core.memory_errors import is_out_of_memory
 from perfkit.core.models import Wrappers
 from perfkit.core.patches import Function, preceded_by
 from perfkit.core.phases import COLLECTIVES, CONTROL, DISPATCH
 from perfkit.integration.attachment import Attachment, updates_so_far
 from perfkit.integration.handle import Handle, callers_in
-from perfkit.integration.loop import Loop
+from perfkit.integration.loop import Loop, Pass
 from perfkit.integration.training import Training
 from perfkit.publish.loggers import Loggers, Row, Sink, loggers_of
 from perfkit.session.exit_hook import as_failure
+from perfkit.session.result import RunResult
+from perfkit.startup.watch import expect_training, stand_down
 
 __all__ = [
     "COLLECTIVES",
@@ -30,16 +33,21 @@ __all__ = [
     "Job",
     "Loggers",
     "Loop",
+    "Pass",
     "Row",
+    "RunResult",
     "Sink",
     "Training",
     "Wrappers",
     "as_failure",
     "callers_in",
+    "expect_training",
     "instances_of",
+    "is_out_of_memory",
     "loggers_of",
     "never_compile",
     "preceded_by",
+    "stand_down",
     "updates_so_far",
     "warn",
 ]

@@ -36,6 +36,10 @@ class Attachment(Handle):
         self._armed_patches = Patches()
         self._start_triggers = Patches()
 
+    @staticmethod
+    def is_any_armed() -> bool:
+        return Attachment._armed is not None
+
     @abstractmethod
     def _watch_loaders(self) -> None:
         """Have the loaders' iterators pass through `_iterate`, by way of `_armed_patches`."""
@@ -157,6 +161,8 @@ class Attachment(Handle):
             self._training = Training.begin(self._settings, self._describe_job, self._make_loop)
             if self._training is None:
                 self._loop = None
+            else:
+                self._result = self._training.result
         return True
 
     def _make_loop(self, training: Training) -> None:

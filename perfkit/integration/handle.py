@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from perfkit.core import locations
 from perfkit.core.patches import Patches
 from perfkit.session.exit_hook import as_failure
+from perfkit.session.result import RunResult
 from perfkit.settings import Settings
 from perfkit.settings.sources import Sources
+from perfkit.startup import watch
 
 H = TypeVar("H", bound="Handle")
 
@@ -43,8 +45,10 @@ class Handle(ABC):
             sources = handle._sources.then(sources)
             handle._end(None)
         handle = cls(owner, sources)
+        watch.claim(owner)
         if sources.settings.enabled:
             _handles[id(owner)] = handle
+            handle._expect_training()
             handle._attach(owner)
         return handle
 
@@ -56,6 +60,12 @@ class Handle(ABC):
         self._pid = os.getpid()
         #: Stay until the handle is finished.
         self._own_patches = Patches()
+        self._result = RunResult()
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The latest run's, as `perfkit.read_report` gives it. None until that run has ended."""
+        return self._result.report
 
     def finish(self) -> None:
         """End the run, print the report and remove perfkit's hooks."""
@@ -79,10 +89,16 @@ class Handle(ABC):
     def _attach(self, owner: Any) -> None:
         """Wrap the owner, by way of `_own_patches`."""
 
+    def _expect_training(self) -> None:
+        if (owner := self._owner()) is not None:
+            watch.expect_training(owner, self._settings.hang_after_s)
+
     def _add_sources(self, sources: Sources) -> None:
         self._sources = self._sources.then(sources)
+        watch.set_hang_after(self._settings.hang_after_s)
         if not self._settings.enabled:
             self._end(None)
+            watch.stand_down()
 
     def _end(self, error: BaseException | None) -> None:
         self._own_patches.undo()

@@ -37,7 +37,7 @@ _NO_FORWARD, _GENERATING, _EVALUATING, _LEARNING = range(4)
 
 
 @dataclass(eq=False)
-class _Pass:
+class Pass:
     """One iteration over a loader."""
 
     #: Gives None once the loader has been freed.
@@ -72,7 +72,7 @@ class Loop:
         self._has_trained_on_a_fetch = False
         # What has happened since the last backward, or the last batch found to be validation.
         #: The pass of each batch. These are counted as training until they turn out not to be.
-        self._undecided: list[_Pass] = []
+        self._undecided: list[Pass] = []
         self._counted_before = (0, 0, 0)
         self._undecided_from: Position | None = None
         self._forward = _NO_FORWARD
@@ -104,7 +104,7 @@ class Loop:
     @fetches_batches
     def iterate(self, loader: Any, make_iterator: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a loader's batches, booking each fetch."""
-        this = _Pass(weakref.ref(loader), self._backwards)
+        this = Pass(weakref.ref(loader), self._backwards)
         before, close, saw_batch = self._before_fetch, self._ledger.close, self._recorder.saw_batch
         iterator, exhausted = None, False
         try:
@@ -126,6 +126,31 @@ class Loop:
                     saw_batch(box[0])
                 yield box.pop()
         finally:
+            self._after_pass(this, exhausted)
+
+    def new_pass(self, loader: Any) -> Pass:
+        """With `fetch` and `end_pass`, in place of `iterate`, where the iterator must stay."""
+        return Pass(weakref.ref(loader), self._backwards)
+
+    @fetches_batches
+    def fetch(self, this: Pass, function: Function, source: Any, gives_batch: bool = True) -> Any:
+        watched = self._before_fetch(this)
+        try:
+            try:
+                batch = function(source)
+            finally:
+                self._ledger.close(DATA)
+        except StopIteration:
+            self.end_pass(this, exhausted=True)
+            raise
+        if watched and gives_batch:
+            this.has_batches = True
+            self._undecided.append(this)
+            self._recorder.saw_batch(batch)
+        return batch
+
+    def end_pass(self, this: Pass, *, exhausted: bool) -> None:
+        if not this.has_ended:
             self._after_pass(this, exhausted)
 
     def watch_model(self, model: torch.nn.Module) -> None:
@@ -150,8 +175,17 @@ class Loop:
         dynamo.never_compile(booked_call, nor_callees=False)
         self._patches.wrap_call(model, booked_call)
 
-    def watch_backward(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, self._recorder.booking_backward(self._before_backward))
+    def watch_backward(self, owner: Any, name: str, *, may_nest: bool = False) -> None:
+        """torch's own `backward` is called again inside itself, by activation checkpointing."""
+        booked, ledger = self._recorder.booking_backward(self._before_backward), self._ledger
+
+        def outermost(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or ledger.label == BACKWARD or get_ident() != ledger.thread:
+                return function(*args, **kwargs)
+            return booked(function, *args, **kwargs)
+
+        dynamo.never_compile(outermost, nor_callees=False)
+        self._patches.wrap(owner, name, outermost if may_nest else booked)
 
     def watch_optimizer(self, optimizer: Any, updates: Callable[[], bool] = lambda: True) -> None:
         """`updates` says whether a call of `step` now would act, or is one of an accumulation."""
@@ -202,7 +236,7 @@ class Loop:
     # about half a microsecond for each function that it passes through, so the wrappers above
     # skip them where they would only open the phase, and small helpers are inlined.
 
-    def _on_fetch(self, this: _Pass) -> bool:
+    def _on_fetch(self, this: Pass) -> bool:
         ledger = self._ledger
         if get_ident() != ledger.thread or ledger.label & IN_VALIDATION:
             if self._recorder.on_training_thread:
@@ -232,7 +266,7 @@ class Loop:
             self._forward = max(self._forward, _EVALUATING)
         return True
 
-    def _on_pass_end(self, this: _Pass, exhausted: bool) -> None:
+    def _on_pass_end(self, this: Pass, exhausted: bool) -> None:
         ledger, this.has_ended = self._ledger, True
         if this.start is None:
             return

@@ -63,6 +63,7 @@ class Training:
     def __init__(self, session: Session) -> None:
         self.world_size = session.context.world_size
         self._session, self._recorder = session, session.recorder
+        self.result = session.result
         self._count_updates: Callable[[], int] = int
         self._updates = 0
         #: Counts a training batch's samples and tokens. A second argument says how many of its
@@ -198,6 +199,12 @@ class Training:
     def stop(self, error: BaseException | None = None) -> None:
         """End wall time, where the report should wait for the framework to tidy up."""
         self._session.stop(error)
+
+    def finish_quietly(self, why: str) -> None:
+        """End a try that the framework gives up for another. It is no failure, and prints none."""
+        self.note(why)
+        self._session.prints_report = False
+        self._session.finish()
 
     def finish(
         self, error: BaseException | None = None, close_progress_bar: Callable[[], object] = tuple

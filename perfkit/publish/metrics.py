@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _Figures = Iterator[tuple[str, Any]]
 
 STEP_KEY = "perfkit/step"
+ETA_KEY = "perfkit/eta_s"
 # A logger's call costs by the key. These two keep a row under 400 keys at any world size.
 _MOST_RANKS_WITH_SERIES = 64
 _MOST_RANKS_WITH_PHASES = 16

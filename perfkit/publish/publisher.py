@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from perfkit.analysis.time_left import TimeLeft
 from perfkit.core.context import RunContext
 from perfkit.core.monitor import NEVER, Monitor
+from perfkit.core.phases import PHASES
 from perfkit.publish.loggers import Row, Sink
-from perfkit.publish.metrics import STEP_KEY, phases_in, summary_row, window_row
+from perfkit.publish.metrics import ETA_KEY, STEP_KEY, phases_in, summary_row, window_row
 from perfkit.publish.wandb_run import WandbRun, active_run
 
 if TYPE_CHECKING:
@@ -53,6 +55,9 @@ class Publisher(Monitor):
         self._rows: deque[Row] = deque(maxlen=_MOST_ROWS)
         self._phases: set[str] = set()
         self._now = 0
+        job = context.job
+        knows_its_end = job.last_step is not None and "steps" in job.topics
+        self._time_left = TimeLeft(job.first_step, job.last_step or 0) if knows_its_end else None
         # Both by the id of the user's object.
         self._loggers: dict[int, _Logger] = {}
         self._runs: dict[int, WandbRun] = {}
@@ -66,6 +71,10 @@ class Publisher(Monitor):
             return
         self._phases.update(phases_in(window))
         if row := window_row(window, self._context.job.topics, self._phases):
+            if self._time_left:
+                phases_ms = {phase: window.mean[phase] for phase in PHASES}
+                left_s = self._time_left.after_window(window.step, window.mean["steps"], phases_ms)
+                row[ETA_KEY] = round(left_s, 1)
             if len(self._rows) == _MOST_ROWS:
                 self._context.count_dropped("logging windows on their way to the loggers")
             self._rows.append(row)

@@ -20,6 +20,7 @@ from perfkit.runs.workload_line import FACTS, Size
 
 # As many as the steps that wait for a disk that blocks. Later batches go undescribed.
 _MOST_WAITING = 30_000
+_MOST_SHAPES = 64
 
 
 @dataclass(slots=True)
@@ -38,7 +39,9 @@ class Workload:
         self.traits = ModelTraits()
         #: A batch whose first array has this shape is the usual one, and is not to be described.
         self.usual_shape: Shape | None = None
-        self._usual_shape: Shape | None = None
+        self.first_shape: Shape | None = None
+        #: Of the latest batches that were described: the step, the number in it, and the shape.
+        self.shapes: deque[tuple[int, int, Shape]] = deque(maxlen=_MOST_SHAPES)
         self._guesses = True
         # These are for the background.
         self.described: deque[Described] = deque()
@@ -61,6 +64,7 @@ class Workload:
         if len(self.described) >= _MOST_WAITING:
             return
         this = Described(self._position(), dict.fromkeys(FACTS, 0))
+        self.shapes.append((this.position[0].step, this.position[0].batches, shape))
         facts, tensors = this.facts, tensors_in(batch)
         found = find_sequences(batch, has_decoder=self.traits.has_decoder, guesses=self._guesses)
         is_mixed = bool(found) and has_other_inputs(tensors, found)
@@ -75,11 +79,11 @@ class Workload:
         facts["unpriced"] = int(is_mixed or is_generated or self.traits.may_skip_padding)
         for sequences in found:
             self._count(this, sequences)
-        if not found and self._usual_shape is None:
-            self._usual_shape = shape
+        if not found and self.first_shape is None:
+            self.first_shape = shape
             self.usual = Size(size=facts["size"], squares=facts["squares"])
         if this.position[0].step != self.inspected_step:
-            self.usual_shape = self._usual_shape
+            self.usual_shape = self.first_shape
         self.described.append(this)
 
     def _count(self, batch: Described, sequences: Sequences) -> None:

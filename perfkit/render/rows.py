@@ -24,8 +24,9 @@ _VALIDATION_PARTS: tuple[tuple[str, Literal["data_s", "model_s", "metrics_s"]], 
 def status(summary: Summary) -> str:
     words = str(summary["status"])
     if words == "incomplete":
-        hangs = any(finding["cause"] == "hang" for finding in summary["findings"])
-        words = "hung" if hangs else "still running, or killed"
+        causes = {finding["cause"] for finding in summary["findings"]}
+        words = "hung" if "hang" in causes else "still running, or killed"
+        words = "killed" if "out_of_memory" in causes else words
     if errors := {rank["rank"]: rank["error"] for rank in summary["ranks"] if rank["error"]}:
         failures = "; ".join(
             error + f" on {name_ranks(ranks)}" * (summary["world_size"] > 1)

@@ -12,7 +12,7 @@ from perfkit.analysis.summary_types import FindingEntry, RankSummary, Summary, T
 from perfkit.analysis.words import counted, figure, size
 from perfkit.core.job import TOPICS
 from perfkit.core.text import printable
-from perfkit.render import rows, work
+from perfkit.render import rows, whole_job, work
 from perfkit.render.bandwidth import render_bandwidth
 from perfkit.render.screen import Tidy, encodable, grid, table, text
 from perfkit.render.verdict import verdict
@@ -27,6 +27,7 @@ _USUAL_WIDTH = 80
 _BAR_WIDTH = 20
 # Names get this much before the bars get any room. Longer ones fold.
 _NAME_WIDTH = 28
+_FATAL = ("hang", "out_of_memory")
 _ROW_STYLES = {"detail": "dim", "total": "bold"}
 
 
@@ -39,7 +40,7 @@ def render_report(
         finding
         for finding in summary["findings"]
         if "steps" in topics
-        or finding["cause"] == "hang"
+        or finding["cause"] in _FATAL
         or ("dataloader" in topics and finding["cause"] == "data")
     ]
     if findings:
@@ -53,6 +54,8 @@ def render_report(
         if summary["hot_lines"]:
             sections.append([_hot_lines(summary)])
         facts += _step_facts(summary)
+    if "steps" in topics:
+        facts += whole_job.facts(summary)
     if "dataloader" in topics and summary["dataloader"]:
         facts.append(("fetch", rows.describe_fetches(summary["dataloader"])))
     if "traces" in topics:
@@ -91,7 +94,7 @@ def location(summary: Summary) -> str:
 
 
 def heading(summary: Summary) -> Text:
-    words = ", ".join([rows.status(summary), *rows.extent(summary)])
+    words = ", ".join([rows.status(summary), *rows.extent(summary), *whole_job.time_left(summary)])
     return Text.assemble(("perfkit: ", "bold"), text(words))
 
 
@@ -104,7 +107,7 @@ def _findings(findings: list[FindingEntry]) -> Table:
     result.add_column(no_wrap=True, overflow="crop")
     result.add_column(overflow="fold")
     for number, finding in enumerate(findings[:_MOST_FINDINGS], 1):
-        style = "bold red" if finding["cause"] == "hang" else "bold"
+        style = "bold red" if finding["cause"] in _FATAL else "bold"
         result.add_row(text(f"{number}.", style), text(finding["message"], style))
         result.add_row("", text(finding["advice"]))
     for line in _more(len(findings) - _MOST_FINDINGS):

@@ -22,6 +22,8 @@ from perfkit.runs.fields import (
     Text,
 )
 from perfkit.runs.inspection_line import InspectionLine
+from perfkit.runs.out_of_memory_line import MemoryLimitLine, OutOfMemoryLine
+from perfkit.runs.startup_row import StartupRow
 from perfkit.runs.workload_line import WorkloadLine
 
 # A damaged count must not be taken as a size to allocate.
@@ -97,6 +99,9 @@ class HeaderLine(TypedDict):
     world_size: Annotated[Positive, Field(lt=_MOST_RANKS + 1)]
     started: NotRequired[OnErrorOmit[Text]]
     first_step: NotRequired[OnErrorOmit[Count]]
+    last_step: NotRequired[OnErrorOmit[Count | None]]
+    skipped_batches: NotRequired[OnErrorOmit[Count]]
+    hydra_folder: NotRequired[OnErrorOmit[Text | None]]
     settings: RecordedSettings
     environment: Environment
     #: What the framework calls a setting of PyTorch's, or None if it has no such setting.
@@ -109,6 +114,9 @@ class HeaderLine(TypedDict):
 class StartLine(TypedDict):
     kind: Literal["start"]
     startup_s: Number
+    #: When wall time began, as a Unix time.
+    at_s: NotRequired[OnErrorOmit[Amount]]
+    rows: NotRequired[OnErrorOmit[list[StartupRow]]]
 
 
 class JoinedLine(TypedDict):
@@ -435,6 +443,8 @@ Line = (
     | ModulesLine
     | InspectionLine
     | WorkloadLine
+    | OutOfMemoryLine
+    | MemoryLimitLine
     | NoteLine
     | OffLine
     | DroppedLine

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar, cast
@@ -95,6 +96,8 @@ class Run:
     ranks: list[RankRecord]
     #: What could not be read.
     notes: list[str] = field(default_factory=list)
+    #: How much of the earlier attempts may be read for goodput.
+    most_earlier_bytes: float = math.inf
 
     @property
     def header(self) -> HeaderLine:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # About two seconds of reading. A larger record is left for `perfkit report`.
 _MOST_BYTES = 48 << 20
+_MOST_EARLIER_BYTES = 24 << 20
 # The page is given up this long before the closing report itself would be.
 _MARGIN_S = 0.5
 
@@ -45,10 +46,11 @@ class ClosingReport(BackgroundTask):
         self._worker.start()
         self._page_worker.start()  # Now, since an interpreter that is exiting may start no thread.
 
-    def finish(self) -> Summary | None:
+    def finish(self, prints: bool = True) -> Summary | None:
         """Once the record has ended: make the report, print it and give it."""
         self._worker.stop()
-        self._guard.run(self.name, print_or_drop, sys.stdout, self._print)
+        if prints:
+            self._guard.run(self.name, print_or_drop, sys.stdout, self._print)
         return self._summary
 
     def close(self) -> None:
@@ -69,7 +71,9 @@ class ClosingReport(BackgroundTask):
             return
         self._record_writer.flush(last=True)  # What went wrong in the exchange, which closes later.
         if folder.record(0).stat().st_size * self._context.world_size <= _MOST_BYTES:
-            times = StepTimes(read_run(folder.path, folder.attempt))
+            run = read_run(folder.path, folder.attempt)
+            run.most_earlier_bytes = _MOST_EARLIER_BYTES
+            times = StepTimes(run)
             self._summary = summarise(times.run, times)
             self._page.source = self._summary, times
 

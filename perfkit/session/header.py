@@ -15,7 +15,7 @@ import psutil
 import torch
 
 import perfkit
-from perfkit.core import cgroup, cores, models
+from perfkit.core import cgroup, cores, hydra, models
 from perfkit.core.gauge import Gauge
 from perfkit.core.job import Job
 from perfkit.devices import Device
@@ -37,6 +37,9 @@ def make_header(
         world_size=job.world_size,
         started=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         first_step=job.first_step,
+        last_step=job.last_step,
+        skipped_batches=job.skipped_batches,
+        hydra_folder=hydra.job_folder(),
         settings=cast(RecordedSettings, settings.as_record()),
         environment=describe_environment(job, device),
         setting_names=dict(job.setting_names),

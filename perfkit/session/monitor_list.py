@@ -13,7 +13,9 @@ from perfkit.monitors.inspection import Inspection
 from perfkit.monitors.job_memory import JobMemory
 from perfkit.monitors.load import LoadMonitor
 from perfkit.monitors.memory import DeviceMemoryMonitor, HostMemoryMonitor
+from perfkit.monitors.memory_limit import MemoryLimit
 from perfkit.monitors.modules import ModuleTimers
+from perfkit.monitors.out_of_memory import OutOfMemory
 from perfkit.monitors.pauses import Pauses
 from perfkit.monitors.setup import SetupMonitor
 from perfkit.monitors.watchdog import Watchdog
@@ -39,6 +41,8 @@ MONITORS: tuple[type[Monitor], ...] = (
     Inspection,
     BandwidthProbes,
     ModuleTimers,
+    MemoryLimit,
+    OutOfMemory,
 )
 #: These pass results on, so they close after the record has ended and the report is made.
 PUBLISHERS: tuple[type[Monitor], ...] = (Upload, Publisher)

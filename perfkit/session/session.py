@@ -23,7 +23,9 @@ from perfkit.session.exit_hook import ExitHook
 from perfkit.session.header import make_header
 from perfkit.session.monitor_group import MonitorGroup
 from perfkit.session.pipeline import Pipeline
+from perfkit.session.result import RunResult
 from perfkit.settings import Settings
+from perfkit.startup import watch
 
 
 class Session:
@@ -46,6 +48,8 @@ class Session:
         self.context = SessionContext(settings, job, recorder, pipeline, guard, self._exit_hook)
         self._monitors = MonitorGroup(guard)
         self._report = ClosingReport(self.context, pipeline.record_writer, guard)
+        self.result = RunResult()
+        self.prints_report = True
         self._state = "new"
         self._error_name: str | None = None
         attempt_id = pipeline.folder_choice.id
@@ -69,7 +73,10 @@ class Session:
         self._monitors.start_threads()
         self._call_monitors("prepare")
         hook_up()
-        self.context.write(StartLine(kind="start", startup_s=round(current.startup_s(), 3)))
+        startup_s, rows = watch.take_rows(current.startup_s)
+        self.context.write(
+            StartLine(kind="start", startup_s=startup_s, at_s=time.time(), rows=rows)
+        )
         current.set_current(self)
         self.recorder.start(self._pipeline.aggregator.queues)
         self._call_monitors("begin", self.context.job.first_step)
@@ -109,6 +116,8 @@ class Session:
         try:
             with self.guard.holding_device_failures() as failures:
                 self._stop_recording()
+                if error is not None:
+                    self._call_monitors("on_error", error)
         finally:
             self.recorder.drop_events()
         if failures and error is None:
@@ -156,8 +165,10 @@ class Session:
         self._exit_hook.cancel()
         self._monitors.stop_threads(monitor_list.MONITORS)
         self._pipeline.close(self._error_name)
+        summary = self._report.finish(self.prints_report) if self.context.rank == 0 else None
+        self.result.end(self.context.run_folder(), summary)
         if self.context.rank == 0:
-            self._call_monitors("on_report", self._report.finish())
+            self._call_monitors("on_report", summary)
         self._monitors.stop_threads(monitor_list.PUBLISHERS)
         # A session is freed only by a collection, and these lead to the trainer and its loggers.
         self._monitors.clear()

@@ -5,6 +5,8 @@ import os
 VARIABLE = "PERFKIT"
 ON_WORDS = ("1", "true", "on", "yes")
 OFF_WORDS = ("0", "false", "off", "no")
+#: The default of `hang_after_s`, which is needed before any settings are read.
+USUAL_HANG_AFTER_S = 300.0
 
 
 def environment_value() -> str:

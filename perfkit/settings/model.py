@@ -20,7 +20,7 @@ from pydantic import (
 
 from perfkit.core.errors import PerfKitError
 from perfkit.settings import values
-from perfkit.settings.environment import OFF_WORDS
+from perfkit.settings.environment import OFF_WORDS, USUAL_HANG_AFTER_S
 
 Flag = Annotated[bool, BeforeValidator(values.flag)]
 WholeNumber = Annotated[int, BeforeValidator(values.whole_number)]
@@ -137,7 +137,7 @@ class Settings(_Block):
     )
     every_n: WholeNumber = Field(default=50, ge=1, description="Steps in one logging window.")
     hang_after_s: Annotated[Positive, BeforeValidator(values.number)] = Field(
-        default=300.0,
+        default=USUAL_HANG_AFTER_S,
         description="A rank that makes no progress for this many seconds is reported.",
     )
     upload: Annotated[str | None, BeforeValidator(values.upload_url)] = Field(

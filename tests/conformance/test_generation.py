@@ -12,6 +12,7 @@ from tests.conformance.scenario import Net, Scenario, sleep
 from tests.rigs.noise import measured_times, on_a_quiet_try
 
 DRIVERS = ["accelerate_loop", "fabric", "hf_trainer", "lightning_automatic", "lightning_manual"]
+DRIVERS += ["plain_loop"]
 
 
 def whole_s(report, phase):
@@ -61,7 +62,7 @@ class Teacher(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("driver", ["accelerate_loop", "fabric"])
+@pytest.mark.parametrize("driver", ["accelerate_loop", "fabric", "plain_loop"])
 @on_a_quiet_try
 def test_the_pass_of_a_teacher_that_was_never_prepared_is_forward(tmp_path, driver):
     teacher = Teacher(1, 1).requires_grad_(False)

@@ -74,6 +74,14 @@ def with_fabric(model, settings, device):
         )
 
 
+def with_no_framework(model, settings, device):
+    import perfkit
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with perfkit.attach(model, optimizer, **settings):
+        loop(model, optimizer, *loaders(), torch.Tensor.backward)
+
+
 def with_lightning(model, settings, device):
     import lightning
 
@@ -151,7 +159,9 @@ def check(train, device="cpu", count_syncs=int):
     assert report["model"]["flops_per_step"] == pytest.approx(flops, rel=1e-3)
 
 
-@pytest.mark.parametrize("train", [with_accelerate, with_fabric, with_lightning, with_transformers])
+@pytest.mark.parametrize(
+    "train", [with_accelerate, with_fabric, with_lightning, with_transformers, with_no_framework]
+)
 def test_training_batches_are_counted_and_the_job_stays_the_same(train):
     check(train)
 

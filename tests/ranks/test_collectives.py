@@ -194,7 +194,7 @@ def fsdp2_is_recorded_and_unharmed(folder):
 def weights_under_ddp_are_those_of_a_run_without_it(folder):
     from tests.conformance import drivers
 
-    for name in ("accelerate_loop", "lightning_automatic", "lightning_manual"):
+    for name in ("accelerate_loop", "lightning_automatic", "lightning_manual", "plain_loop"):
         options = {"world_size": 2, "buffers": True, "accumulate": 2, "validate_every": 3}
         plain, recorded = (
             drivers.load(name).train(Scenario(folder / name, settings=settings, **options))

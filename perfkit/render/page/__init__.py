@@ -15,8 +15,8 @@ from perfkit.analysis import words
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.summary_types import Summary
 from perfkit.core.text import printable
-from perfkit.render import rows, work
-from perfkit.render.page import charts, flame_graphs, tables
+from perfkit.render import rows, whole_job, work
+from perfkit.render.page import charts, flame_graphs, job_tables, tables
 from perfkit.render.verdict import verdict
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         rows=rows,
         tables=tables,
+        job_tables=job_tables,
+        whole_job=whole_job,
         verdict=verdict,
         work=work,
         name_ranks=words.name_ranks,

@@ -10,5 +10,6 @@ ENDINGS = {
     "accelerate": (*_ENDINGS, "frees"),
     "fabric": _ENDINGS,
     "lightning": _ENDINGS,
+    "plain": _ENDINGS,
     "transformers": (*_ENDINGS, "frees"),
 }

@@ -10,6 +10,7 @@ import transformers
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
+import perfkit
 from tests.conformance.differential.cases import STEPS
 from tests.conformance.differential.models import WIDTH, call
 
@@ -30,7 +31,8 @@ def own_loop(job, trainer, raw, model, optimizer, loader):
     objects["trainer"] = trainer
     job.at("before", objects)
     for step, batch in enumerate(loader):
-        trainer.backward(job.loss(call(model, batch["x"]), batch["x"]))
+        backward = trainer.backward if trainer else torch.Tensor.backward
+        backward(job.loss(call(model, batch["x"]), batch["x"]))
         optimizer.step()
         optimizer.zero_grad()
         if job.after_step(step, objects):
@@ -50,6 +52,15 @@ def fabric_loop(job, model):
     fabric.launch()
     prepared = fabric.setup(model, new_optimizer(model))
     own_loop(job, fabric, model, *prepared, fabric.setup_dataloaders(new_loader(job.world_size)))
+
+
+def plain_loop(job, raw):
+    model, optimizer, loader = raw, new_optimizer(raw), new_loader(1)
+    if job.world_size > 1:
+        model = torch.nn.parallel.DistributedDataParallel(raw)
+    # The cases share a process, and PERFKIT alone would make one run of them. PERFKIT=0 still wins.
+    with perfkit.attach(model, optimizer, loader):
+        own_loop(job, None, raw, model, optimizer, loader)
 
 
 #: The job under way. Trainers get copied and pickled, and must not take it along.
@@ -136,6 +147,7 @@ TRAINERS = {
     "accelerate": accelerate_loop,
     "fabric": fabric_loop,
     "lightning": lightning_trainer,
+    "plain": plain_loop,
     "transformers": hf_trainer,
 }
 

@@ -1,0 +1,82 @@
+"""Many runs side by side, as the JSON that `perfkit list --json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from perfkit.analysis.flatten import flatten
+from perfkit.analysis.summary import summarise
+from perfkit.analysis.summary_types import FindingEntry, Summary
+from perfkit.core.errors import PerfKitError
+from perfkit.runs.reader import read_run
+from perfkit.runs.search import hydra_overrides, runs_under
+
+# These differ between any two runs, or follow from another that is shown.
+_UNTELLING = frozenset(
+    ("pid", "dir", "upload", "where", "affinity", "gc_frozen", "trainable_parameters")
+)
+
+
+class ListedRun(TypedDict):
+    path: str
+    #: "unreadable" where `error` says why.
+    status: str
+    error: str | None
+    attempt: int | None
+    steps: int | None
+    step_ms: float | None
+    samples_per_s: float | None
+    top_finding: FindingEntry | None
+    #: Those in which the listed runs differ, with Hydra's overrides first.
+    settings: dict[str, object]
+
+
+def list_runs(folder: str, progress: Callable[[float, float], None]) -> list[ListedRun]:
+    if not (paths := runs_under(folder)):
+        raise PerfKitError(f"there is no perfkit run under {folder}")
+    runs = []
+    for done, path in enumerate(paths):
+        progress(done, len(paths))
+        runs.append(_listed(path))
+    every = [run["settings"] for run in runs if not run["error"]]
+    names = {name: None for settings in every for name in settings}
+    differing = [name for name in names if len({repr(each.get(name)) for each in every}) > 1]
+    for run in runs:
+        run["settings"] = {n: run["settings"][n] for n in differing if n in run["settings"]}
+    return runs
+
+
+def _listed(path: str) -> ListedRun:
+    row: Any = dict.fromkeys(ListedRun.__annotations__) | {"path": path, "settings": {}}
+    listed: ListedRun = row
+    try:
+        run = read_run(path)
+    except PerfKitError as error:
+        listed["status"], listed["error"] = "unreadable", str(error)
+        return listed
+    summary = summarise(run)
+    listed["status"], listed["attempt"] = summary["status"], summary["attempt"]
+    listed["steps"], listed["step_ms"] = summary["steps"], summary["step_ms"]["mean"]
+    listed["samples_per_s"] = summary["throughput"]["samples_per_s"]
+    listed["top_finding"] = next(iter(summary["findings"]), None)
+    overrides = hydra_overrides(path, run.header.get("hydra_folder"))
+    listed["settings"] = {
+        **overrides,
+        **{k: v for k, v in _settings(summary) if k not in overrides},
+    }
+    return listed
+
+
+def _settings(summary: Summary) -> list[tuple[str, object]]:
+    """By their last names, where those are clear enough."""
+    environment: dict[str, Any] = dict(summary["environment"])
+    first: dict[str, object] = next(iter(environment.pop("loaders")), {})
+    loader = {name: value for name, value in first.items() if name != "class"}
+    fields = {"world_size": summary["world_size"], **(environment.pop("setup") or {}), **loader}
+    flat = flatten({**fields, **environment, **summary["settings"]})
+    return [
+        (name, value)
+        for name, value in flat.items()
+        if name.rpartition(".")[2] not in _UNTELLING and value not in (None, [], {})
+    ]

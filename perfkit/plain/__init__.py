@@ -1,0 +1,1 @@
+"""The adapter for a PyTorch loop with no framework."""
