@@ -63,6 +63,7 @@ _SETTING_NAMES = {
     "checkpoint_steps": "save_steps",
     "skip_no_batches": "ignore_data_skip",
 }
+_HOLD_THE_BATCH = ("_inner_training_loop", "_run_epoch", "evaluation_loop")
 # Without these there are no steps, or no forward.
 _NEEDED = ("get_batch_samples", "training_step")
 
@@ -281,7 +282,7 @@ def _describe_job(trainer: Any) -> Job:
         first_step=trainer.state.global_step,
         last_step=trainer.state.max_steps or None,
         skipped_batches=_skipped_batches(trainer),
-        batch_variables={"training_step": "inputs", "prediction_step": "inputs"},
+        batch_variables=dict.fromkeys(_HOLD_THE_BATCH, "inputs"),
         models=[trainer.model_wrapped],
         optimizers=[trainer.optimizer],
         ranks_per_replica=max(getattr(parallelism, "non_data_parallel_size", 1), tensor_parallel),

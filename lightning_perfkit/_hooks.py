@@ -231,7 +231,10 @@ def _last_step(trainer: Any) -> int | None:
         is_automatic = trainer.lightning_module.automatic_optimization
         limits.append(trainer.max_steps // (1 if is_automatic else len(trainer.optimizers) or 1))
     if (trainer.max_epochs or 0) > 0 and math.isfinite(batches := trainer.num_training_batches):
-        limits.append(trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches))
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.processed % max(batches, 1)
+        an_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+        left = (trainer.max_epochs - trainer.current_epoch) * an_epoch
+        limits.append(_first_step(trainer) + left - done // trainer.accumulate_grad_batches)
     return min(limits, default=None)
 
 

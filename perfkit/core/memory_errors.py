@@ -13,6 +13,7 @@ _ASKED = re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}")
 # CUDA's allocator and torch_npu's say how things stood at that moment.
 _ALLOCATED = re.compile(rf"{_SIZE} (?:is allocated by PyTorch|already allocated)")
 _UNUSED = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
+_RESERVED = re.compile(rf"{_SIZE} reserved in total")
 _FREE = re.compile(rf"{_SIZE} (?:is )?free")
 _LONGEST_CHAIN = 20
 
@@ -52,7 +53,10 @@ def sizes_in(error: BaseException) -> dict[str, int]:
     """Those of "asked", "allocated", "unused" and "free" that its message gives, in bytes."""
     patterns = {"asked": _ASKED, "allocated": _ALLOCATED, "unused": _UNUSED, "free": _FREE}
     found = {name: pattern.search(str(error)) for name, pattern in patterns.items()}
-    return {name: _bytes(match[1], match[2]) for name, match in found.items() if match}
+    sizes = {name: _bytes(match[1], match[2]) for name, match in found.items() if match}
+    if "allocated" in sizes and (match := _RESERVED.search(str(error))):
+        sizes["unused"] = max(_bytes(match[1], match[2]) - sizes["allocated"], 0)
+    return sizes
 
 
 def _bytes(number: str, unit: str) -> int:

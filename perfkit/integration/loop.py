@@ -287,7 +287,8 @@ class Loop:
                 self._settle()
 
     def _on_stop(self) -> None:
-        self._settle()
+        if not (self._recorder.progress.failed and self._forward == _LEARNING):
+            self._settle()  # Else an error has come between a training batch and its backward.
         if self._backwards and not self._has_trained_on_a_fetch:
             self._context.note(
                 "No training batch came from a prepared loader on the training thread, so the time "

@@ -96,7 +96,7 @@ class OutOfMemory(Monitor):
         return {name: size for name, size in found.items() if size is not None}
 
     def _phase(self, error: BaseException) -> str:
-        """Only the ledger knows a loop's validation, and any phase of the user's own naming."""
+        """Only the ledger knows that a loop of the user's was validating."""
         ledger, phase = self._context.recorder.ledger, tracebacks.phase_of(error)
         last = next((label for label in reversed(ledger.timeline.labels) if label != OTHER), OTHER)
         return "validation" if last & IN_VALIDATION and phase in ("forward", "data") else phase
@@ -110,9 +110,11 @@ class OutOfMemory(Monitor):
         since = workload.shapes[0][0] if workload.shapes else timeline.step
         if before and 2 * len(before) >= timeline.step - since:
             usual = sorted(before, key=math.prod)[len(before) // 2]
+        if phase in ("data", "checkpoint", "callbacks"):
+            return (), usual or ()
         if variables := self._context.job.batch_variables:
             return batches.first_shape(tracebacks.batch_in(error, variables)), usual or ()
-        if phase == "data" or not (timeline.batches or phase == "validation"):
+        if not (timeline.batches or phase == "validation"):
             return (), usual or ()
         step, number, shape = workload.shapes[-1] if workload.shapes else (None, 0, ())
         is_last = step == timeline.step and (number == timeline.batches or phase == "validation")

@@ -9,9 +9,9 @@ from typing import Any
 
 from perfkit.core import locations
 
-# By a function's name. The outermost of these decides.
+# By the name of a library's function. The outermost of these decides.
 _AROUND = {
-    "validation": "_evaluation_step on_validation_epoch_end evaluation_loop prediction_step",
+    "validation": "_evaluation_step _on_evaluation_epoch_end evaluation_loop",
     "checkpoint": "save_checkpoint _save_checkpoint save_state save_model _save",
     "generation": "generate",
 }
@@ -20,6 +20,7 @@ _INNERMOST = {
     "backward": "_engine_run_backward backward",
     "forward": "training_step compute_loss",
     "h2d": "send_to_device move_data_to_device _prepare_input",
+    "callbacks": "_call_callback_hooks call_event",
     "data": "_next_data get_batch_samples",
 }
 _OPTIMIZERS = ("torch/optim/", "torch/nn/utils/clip_grad.py")
@@ -31,7 +32,8 @@ def phase_of(error: BaseException) -> str:
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     codes = [code for code in codes if not locations.is_ours(code.co_filename)]
     for code in codes:
-        if phase := _named(_AROUND, code.co_name):
+        is_users = locations.owner_of(code.co_filename) == locations.USER
+        if not is_users and (phase := _named(_AROUND, code.co_name)):
             return phase
     for code in reversed(codes):
         if phase := _named(_INNERMOST, code.co_name):

@@ -18,6 +18,7 @@ NAME = "Simulated NPU"
 # A wait sleeps in slices, so that fail() from another thread ends even an endless one.
 _SLICE_S = 0.05
 _RIG_FILES = os.path.join(os.path.dirname(__file__), "sim_")
+NATIVE_FILE = "<string of the simulated device>"
 
 
 class Simulator:
@@ -34,6 +35,7 @@ class Simulator:
     def reset(self):
         self.clock, self.sleep = time.perf_counter, time.sleep
         self.op_s = 0.0
+        self.memory_bytes = TOTAL_MEMORY_BYTES
         self.link_bytes_per_s = self.copy_bytes_per_s = self.collective_bytes_per_s = math.inf
         self.backward_on_thread = self.capturing = self.failed = False
         self.fails_once_in = None
@@ -76,7 +78,7 @@ class Simulator:
         """A host sync."""
         files, frame = [], inspect.currentframe()
         while frame := frame.f_back:
-            if not frame.f_code.co_filename.startswith(_RIG_FILES):
+            if not frame.f_code.co_filename.startswith((_RIG_FILES, NATIVE_FILE)):
                 files.append(frame.f_code.co_filename)
         self.syncs.append(files[::-1])
         while not self.failed and (left_s := moment - self.clock()) > 0:
@@ -195,11 +197,11 @@ def reset_peak_memory_stats(device=None):
 
 
 def mem_get_info(device=None):
-    return TOTAL_MEMORY_BYTES - sim.allocated_bytes, TOTAL_MEMORY_BYTES
+    return sim.memory_bytes - sim.allocated_bytes, sim.memory_bytes
 
 
 def get_device_properties(device=None):
-    return types.SimpleNamespace(name=NAME, total_memory=TOTAL_MEMORY_BYTES)
+    return types.SimpleNamespace(name=NAME, total_memory=sim.memory_bytes)
 
 
 def device_module():

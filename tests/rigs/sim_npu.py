@@ -20,6 +20,7 @@ Controls
     sim.op_s                  device time of an ordinary op (0); views and allocations are free
     sim.link_bytes_per_s      rate of copies between host and device (infinite)
     sim.copy_bytes_per_s      rate of copies within the device (infinite)
+    sim.memory_bytes          an allocation beyond this raises torch.OutOfMemoryError (32 GiB)
     sim.backward_on_thread    run backward, so gradient hooks, on a second thread (False)
     sim.capturing             while True, recording or querying an event raises
     sim.fail()                from now on queries, records and waits raise RuntimeError

@@ -8,7 +8,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._device import _device_constructors
 
-from tests.rigs.sim_device import sim, stream
+from tests.rigs.sim_device import NATIVE_FILE, sim, stream
 
 aten = torch.ops.aten
 _CPU = DispatchKeySet(DispatchKey.CPU)
@@ -24,11 +24,25 @@ _PINNING_FACTORIES = ("empty", "empty_like", "empty_strided", "zeros", "ones", "
 _libraries = []
 
 
+def _check_room(size_bytes):
+    """In the words of torch_npu's allocator."""
+    if size_bytes > (free_bytes := sim.memory_bytes - sim.allocated_bytes):
+        sizes = (size_bytes, sim.memory_bytes, sim.allocated_bytes, free_bytes)
+        asked, total, allocated, free = (f"{each / 2**20:.2f} MiB" for each in sizes)
+        raise torch.OutOfMemoryError(
+            f"NPU out of memory. Tried to allocate {asked} (NPU 0; {total} total capacity; "
+            f"{allocated} already allocated; {allocated} current active; {free} free; {allocated} "
+            "reserved in total by PyTorch)"
+        )
+
+
 class _Allocation:
     """Keeps alive the host memory behind one device storage."""
 
     def __init__(self, host_storage):
         self.host_storage = host_storage
+        self.size_bytes = 0
+        _check_room(host_storage.nbytes())
         self.size_bytes = host_storage.nbytes()
         sim.allocated_bytes += self.size_bytes
         sim.peak_bytes = max(sim.peak_bytes, sim.allocated_bytes)
@@ -151,6 +165,19 @@ def _autocast(op, lower, *args, **kwargs):
         )
 
 
+def _native(kernel):
+    """A real allocator raises from C++, so its error shows no line of the rig's."""
+
+    def run(*args, **kwargs):
+        try:
+            return kernel(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            raise error.with_traceback(None) from None
+
+    run.__code__ = run.__code__.replace(co_filename=NATIVE_FILE)
+    return run
+
+
 def _register_kernels():
     ops, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend((ops, fallbacks))
@@ -161,10 +188,10 @@ def _register_kernels():
             name, "CompositeImplicitAutograd"
         )
         if name.startswith("aten::") and not composite:
-            ops.impl(name, functools.partial(_run_named, name), "PrivateUse1")
-    fallbacks.fallback(_run_on_host, "PrivateUse1")
+            ops.impl(name, _native(functools.partial(_run_named, name)), "PrivateUse1")
+    fallbacks.fallback(_native(_run_on_host), "PrivateUse1")
     ops.impl("_copy_from", _copy_from, "PrivateUse1")
-    ops.impl("_to_copy", _to_copy, "PrivateUse1")
+    ops.impl("_to_copy", _native(_to_copy), "PrivateUse1")
     # Without this, `module.to("npu")` replaces parameters and leaves an optimizer the old ones.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         ops.impl("_has_compatible_shallow_copy_type", lambda tensor, source: True, key)
@@ -192,6 +219,7 @@ def _pin_memory(tensor, device=None):
 
 def _with_pinning(factory):
     @functools.wraps(factory)
+    @_native
     def create(*args, pin_memory=False, **kwargs):
         tensor = factory(*args, **kwargs)
         return _pin(tensor) if pin_memory else tensor
