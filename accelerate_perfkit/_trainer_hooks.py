@@ -21,6 +21,7 @@ from accelerate_perfkit._trainer_trackers import find_sinks
 from accelerate_perfkit._trainer_validation import split_validation
 from perfkit.integration import (
     COLLECTIVES,
+    EarlyWorkers,
     Function,
     Handle,
     Job,
@@ -129,7 +130,11 @@ class TrainerAttachment(Handle):
         self._watch_handler()
         if self._own_settings().enabled:
             expect_training(self._owner(), self._own_settings().hang_after_s)
-        result = self._fail_with(loop, *args, **kwargs)
+        early_workers = EarlyWorkers()  # Those that `eval_on_start` starts may persist.
+        try:
+            result = self._fail_with(loop, *args, **kwargs)
+        finally:
+            early_workers.release()
         self._end_run(None)
         return result
 

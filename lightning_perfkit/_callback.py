@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
 from lightning_perfkit._hooks import IDLE_HOOKS, Fit
-from perfkit.integration import TOPICS, RunResult, expect_training, stand_down
+from perfkit.integration import TOPICS, EarlyWorkers, RunResult, expect_training, stand_down
 from perfkit.settings.sources import read_sources, share_one_run
 
 
@@ -54,6 +54,7 @@ class RecordingCallback(Callback):
         }
         self._sources = read_sources(config, arguments | unknown)
         self._fit: Fit | None = None
+        self._early_workers: EarlyWorkers | None = None
         self._result: RunResult | None = None
         if (settings := self._sources.settings).enabled:
             expect_training(self, settings.hang_after_s)
@@ -64,7 +65,7 @@ class RecordingCallback(Callback):
         return self._result.report if self._result else None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_fit": None, "_result": None}
+        state = {**vars(self), "_fit": None, "_result": None, "_early_workers": None}
         for name in ("state_key", *IDLE_HOOKS):  # A copy needs a key of its own, and all its hooks.
             state.pop(name, None)
         return state
@@ -76,10 +77,11 @@ class RecordingCallback(Callback):
         return f"{type(self).__name__}-{id(self)}"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if not (enabled := _enabled_among(_ours(trainer))):
+        if not (enabled := _enabled_among(ours := _ours(trainer))):
             stand_down()
-        elif stage == "fit" and enabled[0] is self:
+        elif stage == "fit" and ours[0] is self:
             expect_training(self, share_one_run([each._sources for each in enabled]).hang_after_s)
+            self._early_workers = EarlyWorkers()  # Lightning starts them before training.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ours = _ours(trainer)
@@ -89,6 +91,12 @@ class RecordingCallback(Callback):
             self._fit = Fit.begin(trainer, settings, topics, ours)
             for callback in enabled:
                 callback._result = self._fit.training.result if self._fit else None
+        self._let_go_of_workers()
+
+    def _let_go_of_workers(self) -> None:
+        early, self._early_workers = self._early_workers, None
+        if early:
+            early.release()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -134,6 +142,7 @@ class RecordingCallback(Callback):
         self._finish(exception)
 
     def _finish(self, error: BaseException | None) -> None:
+        self._let_go_of_workers()
         fit, self._fit = self._fit, None
         if fit:
             fit.finish(error)

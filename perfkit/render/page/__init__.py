@@ -15,7 +15,7 @@ from perfkit.analysis import words
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.summary_types import Summary
 from perfkit.core.text import printable
-from perfkit.render import rows, whole_job, work
+from perfkit.render import loader_workers, rows, whole_job, work
 from perfkit.render.page import charts, flame_graphs, job_tables, tables
 from perfkit.render.verdict import verdict
 
@@ -61,6 +61,7 @@ def _environment() -> jinja2.Environment:
         duration=words.duration, size=words.size, figure=words.figure, counted=words.counted
     )
     environment.globals.update(
+        loader_workers=loader_workers,
         rows=rows,
         tables=tables,
         job_tables=job_tables,
