@@ -89,7 +89,7 @@ def test_getting_started_records_every_trainer_with_and_without_code(tmp_path):
     (tmp_path / "train.py").write_text(without_perfkit(scripts[1]))
     (tmp_path / "accelerate.yaml").write_text(*blocks(GETTING_STARTED, "yaml"))
     run_commands(commands(GETTING_STARTED), tmp_path)
-    for name in ("lightning", "accelerate", "trainer", "fabric", "env", "launch"):
+    for name in ("lightning", "accelerate", "trainer", "fabric", "plain", "env", "launch"):
         assert steps(tmp_path / "runs" / name) == 64, name
     assert steps(tmp_path / "perfkit_runs") == 64
 

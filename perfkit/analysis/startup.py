@@ -11,7 +11,7 @@ from perfkit.analysis.samples import Sampled, Samples, grouped, total_s
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.whole_job_types import WarmUpRow
 from perfkit.core import stages
-from perfkit.runs.lines import StartLine
+from perfkit.runs.lines import LoaderLine, StartLine
 from perfkit.runs.record import RankRecord
 from perfkit.runs.startup_row import StartupRow
 
@@ -58,7 +58,12 @@ def skipped_batches(record: RankRecord) -> int:
     batches = record.host.fact("batches")
     if len(batches) > 1 and batches[0] >= _SKIPPING_RATIO * max(float(np.median(batches[1:])), 1):
         return int(batches[0] - np.median(batches[1:]))
-    return record.header.get("skipped_batches", 0)
+    # Of a data set that has an index, the trainers skip only the sampler's numbers.
+    return record.header.get("skipped_batches", 0) if reads_a_stream(record) else 0
+
+
+def reads_a_stream(record: RankRecord) -> bool:
+    return any(line.get("iterable") for line in record.lines_of(LoaderLine))
 
 
 def skipping_s(record: RankRecord) -> float:

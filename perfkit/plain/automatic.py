@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +18,6 @@ from perfkit.startup import watch
 if TYPE_CHECKING:
     from perfkit.plain.attachment import PlainAttachment
 
-# With one of these loaded, a fetch or a forward may be a trial before its trainer is made.
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate")
 # A loop may make an optimizer in every step, as in meta-learning. Each search of the heap for its
 # model takes a tenth of a second, and each new run a second, so both are bounded.
 _MOST_SEARCHES = 64
@@ -47,7 +44,7 @@ class _Finder:
     def _on_optimizer(self, optimizer: Any) -> None:
         if self._is_ours_to_record():
             self._new[id(optimizer)] = optimizer
-            self._triggers.set(backward_only=any(name in sys.modules for name in _FRAMEWORKS))
+            self._triggers.set()
 
     def _is_ours_to_record(self) -> bool:
         if self._attachment and self._attachment.is_recording:

@@ -23,15 +23,14 @@ class Triggers:
         #: The process and the thread that set them. None while they are not set.
         self._home: tuple[int, int] | None = None
 
-    def set(self, *, backward_only: bool = False) -> None:
+    def set(self) -> None:
         self.clear()
         self._home = os.getpid(), threading.get_ident()
         self._wrap(torch.autograd, "backward", on_any_thread=True)
-        if not backward_only:
-            # Another thread may only be prefetching.
-            self._wrap(dataloader.DataLoader, "__iter__", on_any_thread=False)
-            self._wrap(dataloader._BaseDataLoaderIter, "__next__", on_any_thread=False)
-            module_calls.listen(self._on_module_call)
+        # Another thread may only be prefetching.
+        self._wrap(dataloader.DataLoader, "__iter__", on_any_thread=False)
+        self._wrap(dataloader._BaseDataLoaderIter, "__next__", on_any_thread=False)
+        module_calls.listen(self._on_module_call)
 
     def clear(self) -> None:
         self._home = None

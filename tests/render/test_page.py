@@ -177,8 +177,8 @@ def test_in_a_browser_a_click_widens_a_box_of_the_flame_graph(seen):
 
 def test_in_a_browser_each_run_has_its_sections(seen):
     assert " ".join(seen["real 1200"]["sections"]) == (
-        "findings phases by-rank inside timeline heat-map step-times memory timers dataloader "
-        "probes traces settings environment"
+        "findings phases by-rank inside timeline heat-map step-times memory start-up goodput "
+        "timers dataloader probes traces settings environment"
     )
     assert "The job hangs: rank 2" in seen["hang 1200"]["text"]
     assert seen["empty 1200"]["sections"] == ["findings", "settings", "environment"]

@@ -118,8 +118,8 @@ def _first_fetch(record: RankRecord, warm_up: list[WarmUpRow], job_s: float) -> 
     seconds, skipped = startup.first_fetch_excess_s(record), startup.skipped_batches(record)
     where = next((row["where"] for row in warm_up if row["phase"] == "data" and row["where"]), None)
     if skipped:
-        what = f"{skipped:,} batch{'es' * (skipped > 1)} that it has seen before"
-        message = f"the resumed run spends {_amount(seconds, job_s)} skipping {what}"
+        what = f"{skipped:,} batch{'es' * (skipped > 1)} before its first step"
+        message = f"the run spends {_amount(seconds, job_s)} skipping {what}"
         advice = _do_not_skip(record)
     elif _is_a_one_off(record, seconds):
         message = f"the first batch takes {_amount(seconds, job_s)} to arrive"
@@ -148,11 +148,7 @@ def _is_a_one_off(record: RankRecord, excess_s: float) -> bool:
     has_workers = any(line.get("num_workers") for line in record.lines_of(LoaderLine))
     is_resumed = bool(record.header.get("first_step"))
     stands_out = excess_s >= max(_LEAST_FETCHES * float(np.mean(later_s)), 2 * later_s.max())
-    return stands_out and (not has_workers or (is_resumed and _reads_a_stream(record)))
-
-
-def _reads_a_stream(record: RankRecord) -> bool:
-    return any(line.get("iterable") for line in record.lines_of(LoaderLine))
+    return stands_out and (not has_workers or (is_resumed and startup.reads_a_stream(record)))
 
 
 def _do_not_skip(record: RankRecord) -> Advice:
