@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from perfkit.startup import watch
 from tests.rigs.noise import RETRIES_VARIABLE
 
 # Set here so that every child process inherits them.
@@ -40,6 +41,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _end_start_up():
+    """A callback that a test never trains with would make later tests a part of its start-up."""
+    yield
+    watch.stop()
 
 
 @pytest.fixture(autouse=True)

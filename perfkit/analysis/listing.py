@@ -73,7 +73,7 @@ def _settings(summary: Summary) -> list[tuple[str, object]]:
     environment: dict[str, Any] = dict(summary["environment"])
     first: dict[str, object] = next(iter(environment.pop("loaders")), {})
     loader = {name: value for name, value in first.items() if name != "class"}
-    fields = {"world_size": summary["world_size"], **(environment.pop("setup") or {}), **loader}
+    fields = {"world_size": summary["world_size"], **loader, **(environment.pop("setup") or {})}
     flat = flatten({**fields, **environment, **summary["settings"]})
     return [
         (name, value)

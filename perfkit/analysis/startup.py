@@ -11,6 +11,7 @@ from perfkit.analysis.samples import Sampled, Samples, grouped, total_s
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.whole_job_types import WarmUpRow
 from perfkit.core import stages
+from perfkit.core.locations import PLUMBING
 from perfkit.runs.lines import LoaderLine, StartLine
 from perfkit.runs.record import RankRecord
 from perfkit.runs.startup_row import StartupRow
@@ -94,9 +95,15 @@ def warm_up_rows(host: StepTimes) -> list[WarmUpRow]:
     return sorted(found, key=lambda row: -row["seconds"])
 
 
+def _line(sampled: Sampled) -> str | None:
+    frame = sampled.stack[hot_lines.depth_to_blame(sampled.stack)]
+    return None if frame.owner == PLUMBING else frame.where
+
+
 def _shares_by_line(sampled: list[Sampled]) -> dict[str | None, float]:
     """None has what the heaviest few lines leave."""
-    groups = grouped(sampled, lambda each: each.stack[hot_lines.depth_to_blame(each.stack)].where)
+    groups = grouped(sampled, _line)
+    groups.pop(None, None)
     shares: dict[str | None, float] = {
         where: total_s(group) / total_s(sampled)
         for where, group in list(groups.items())[:_MOST_LINES_A_PHASE]

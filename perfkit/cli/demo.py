@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -10,6 +11,7 @@ import typer
 
 from perfkit.cli._shared import JsonFlag, print_json
 from perfkit.core.errors import PerfKitError
+from perfkit.settings.environment import VARIABLE
 
 
 def command(
@@ -33,6 +35,8 @@ def command(
     if steps is not None and steps < 1:
         raise PerfKitError(f"--steps must be at least 1, got {steps}")
     path = _writable_folder(folder)
+    # A PERFKIT that was meant for real runs must not trace or upload these, nor turn them off.
+    os.environ.pop(VARIABLE, None)
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         narrator = Narrator(plain_console())
         narrator.opening()  # Before the seconds that importing torch takes.

@@ -25,4 +25,4 @@ def command(
         print_json(runs)
     else:
         console = plain_console()
-        console.print(render_listing(encodable(runs, console), folder))
+        console.print(render_listing(encodable(runs, console), folder, console.width))

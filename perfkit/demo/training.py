@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
@@ -41,10 +39,7 @@ def train(
     learner = Learner()
     loader = DataLoader(dataset, BATCH_SIZE, num_workers=num_workers)
     losses = []
-    # A PERFKIT variable that was meant for real runs must not trace or upload these.
-    with mock.patch.dict(os.environ, PERFKIT="1"):
-        handle = perfkit.attach(learner.model, learner.optimizer, loader, dir=folder)
-    with handle:
+    with perfkit.attach(learner.model, learner.optimizer, loader, dir=folder):
         for batch in loader:
             losses.append(learner.step(batch))
             perfkit.count("tokens", len(batch) * CONTEXT_TOKENS)

@@ -289,9 +289,10 @@ class Loop:
         if not (self._recorder.progress.failed and self._forward == _LEARNING):
             self._settle()  # Else an error has come between a training batch and its backward.
         if self._backwards and not self._has_trained_on_a_fetch:
+            loader = "`DataLoader`" if self._context.job.framework == "torch" else "prepared loader"
             self._context.note(
-                "No training batch came from a prepared loader on the training thread, so the time "
-                "to get one is in `other`."
+                f"No training batch came from a {loader} on the training thread, so the time to "
+                "get one is in `other`."
             )
 
     def _settle(self) -> None:

@@ -26,7 +26,7 @@ class LoaderWatch:
         #: A dataset may draw on a loader of its own.
         self._is_fetching = False
         #: By the iterator's id, with a reference that ends the pass as the iterator is freed.
-        self._passes: dict[int, tuple[Pass, weakref.ref[Any]]] = {}
+        self._passes: dict[int, tuple[Pass, weakref.ref[Any], object]] = {}
         never_compile(LoaderWatch._iter, LoaderWatch._next, nor_callees=False)
         training.wrap(dataloader.DataLoader, "__iter__", self._iter)
         training.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
@@ -52,7 +52,9 @@ class LoaderWatch:
         this = self._loop.new_pass(loader)
         fetch = partial(self._loop.fetch, gives_batch=False)
         iterator = self._hiding_loaders(fetch, this, make_iterator, loader)
-        self._follow(iterator, this)
+        # A loader that is made in the `for` line would be gone before its first batch shows what it
+        # is for. One with persistent workers holds its iterator, which must not be kept alive.
+        self._follow(iterator, this, None if loader.persistent_workers else loader)
         return iterator
 
     def _next(self, fetch: Function, iterator: Any) -> Any:
@@ -74,11 +76,11 @@ class LoaderWatch:
         self._follow(iterator, this)
         return this
 
-    def _follow(self, iterator: Any, this: Pass) -> None:
+    def _follow(self, iterator: Any, this: Pass, kept: object = None) -> None:
         key = id(iterator)
         self._end(key)  # Persistent workers keep their iterator.
         if type(iterator).__weakrefoffset__:
-            self._passes[key] = this, weakref.ref(iterator, partial(self._end, key))
+            self._passes[key] = this, weakref.ref(iterator, partial(self._end, key)), kept
 
     def _end(self, key: int, _: object = None) -> None:
         if known := self._passes.pop(key, None):

@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import os
 
-from rich.console import RenderableType
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import Group, RenderableType
+from rich.padding import Padding
 
 from perfkit.analysis.listing import ListedRun
 from perfkit.analysis.words import figure
+from perfkit.core.text import printable
 from perfkit.render.rows import plain_value
 from perfkit.render.screen import Tidy, text
 
+_HEADINGS = ("run", "steps", "ms a step", "samples/s", "top finding")
 _MOST_SETTINGS = 6
+_INDENT = 4
 
 
-def render_listing(runs: list[ListedRun], folder: str) -> RenderableType:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("run", overflow="fold")
-    for heading in ("steps", "ms a step", "samples/s"):
-        table.add_column(heading, justify="right", no_wrap=True, overflow="crop")
-    table.add_column("top finding", overflow="fold")
-    has_settings = any(run["settings"] for run in runs)
-    if has_settings:
-        table.add_column("settings that differ", overflow="fold")
-    for run in runs:
-        rates = (figure(value) if value else "" for value in (run["step_ms"], run["samples_per_s"]))
-        steps = "" if run["steps"] is None else f"{run['steps']:,}"
-        cells = [_name(run["path"], folder), steps, *rates, _outcome(run)]
-        table.add_row(*map(text, cells + [_settings(run)] * has_settings))
-    return Tidy(table)
+def render_listing(runs: list[ListedRun], folder: str, width: int) -> RenderableType:
+    """Settings are the last column where that fits, and otherwise go under their run."""
+    heading, *rows = _aligned([_HEADINGS, *(_cells(run, folder) for run in runs)])
+    settings = [printable(_settings(run)) for run in runs]
+    title = "settings that differ" * any(settings)
+    if cell_len(heading) + max(map(cell_len, [title, *settings])) <= width:
+        lines = map(text, map(str.__add__, rows, settings))
+        return Tidy(Group(text(heading + title, "bold"), *lines))
+    parts: list[RenderableType] = [text(heading.rstrip(), "bold")]
+    for row, words in zip(rows, settings, strict=True):
+        parts.append(text(row.rstrip()))
+        parts += [Padding.indent(text(words, "dim"), _INDENT)] * bool(words)
+    return Tidy(Group(*parts))
 
 
-def _name(path: str, folder: str) -> str:
-    return path.removeprefix(os.path.join(os.path.expanduser(folder), "")) or path
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """The first and the last column are words, and the others figures."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(index: int, cell: str) -> str:
+        space = " " * (widths[index] - cell_len(cell))
+        return f"{space}{cell}  " if 0 < index < len(widths) - 1 else f"{cell}{space}  "
+
+    return ["".join(padded(index, cell) for index, cell in enumerate(row)) for row in rows]
+
+
+def _cells(run: ListedRun, folder: str) -> tuple[str, ...]:
+    name = run["path"].removeprefix(os.path.join(os.path.expanduser(folder), ""))
+    steps = "" if run["steps"] is None else f"{run['steps']:,}"
+    rates = (figure(value) if value else "" for value in (run["step_ms"], run["samples_per_s"]))
+    return printable(name), steps, *rates, _outcome(run)
 
 
 def _outcome(run: ListedRun) -> str:

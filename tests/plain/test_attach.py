@@ -2,6 +2,7 @@
 
 import pickle
 import time
+import weakref
 
 import pytest
 import torch
@@ -57,6 +58,19 @@ def test_an_iterator_from_before_the_run_is_followed(trainee, tmp_path):
         train(*trainee, iterator)
     assert handle.report["ranks"][0]["samples"] == 12
     assert handle.report["environment"]["loaders"][0]["batch_size"] == loader.batch_size
+
+
+def test_a_loader_that_is_made_in_the_for_line_is_described_and_then_freed(trainee, tmp_path):
+    def new_loader():
+        references.append(weakref.ref(loader := DataLoader(DATA, 3)))
+        return loader
+
+    references, (model, optimizer) = [], trainee
+    with perfkit.attach(*trainee, dir=tmp_path) as handle:
+        for batch in new_loader():
+            train(model, optimizer, [batch])
+        assert references[0]() is None
+    assert handle.report["environment"]["loaders"][0]["batch_size"] == 3
 
 
 def test_a_loader_of_the_users_around_one_of_torchs_counts_each_batch_once(trainee, tmp_path):

@@ -96,6 +96,8 @@ def _place(run: Run, rows: list[StartupRow], ranks: list[int], job_s: float) -> 
     heaviest, seconds = max(rows, key=lambda row: row["seconds"]), sum(r["seconds"] for r in rows)
     stage, function = heaviest["stage"], heaviest["function"]
     what = stage or (f"a call of `{function}`" if function else "the script's own code")
+    if heaviest["helper"] and len(rows) > 1 and stage not in _WHOLE_STAGES:
+        what = f"the function `{heaviest['helper'].rpartition(' in ')[2]}`"
     on = f" on {name_ranks(ranks)}" if ranks else ""
     advice = Advice(_ADVICE.get(stage or "", _USUAL_ADVICE))
     framework = run.header["environment"].get("framework", "")
