@@ -163,8 +163,10 @@ def test_a_wait_for_another_ranks_imports_is_not_blamed(tmp_path, last_waits_s, 
 )
 def test_a_long_first_fetch_is_blamed_unless_it_recurs(tmp_path, slow_steps, batches, stage):
     us = {**STEP_US, "data": lambda rank, step: 100 + sum(5e6 * (step == s) for s in slow_steps)}
+    nodes, rows = [[None, "a.py", 3, "__iter__", "", 0]], [[0, "data", 0, 5, 50]]
+    sampled = {"kind": "calls", "first": 0, "nodes": nodes, "rows": rows}
     facts = {"batches": lambda rank, step: 1 + (batches - 1) * (step == 0)}
-    report = read_report(write_run(tmp_path, us=us, facts=facts))
+    report = read_report(write_run(tmp_path, us=us, facts=facts, lines=[sampled]))
     assert [f["evidence"]["stage"] for f in found(report, "startup")] == [stage] * bool(stage)
 
 

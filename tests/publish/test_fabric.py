@@ -16,7 +16,7 @@ from tests.publish.test_metrics import window
 def test_a_fabrics_loggers_get_the_window_and_no_wandb_run_is_started(tmp_path):
     logger = CSVLogger(tmp_path)
     fabric = Fabric(accelerator="cpu", loggers=[WandbLogger(save_dir=tmp_path), logger])
-    job = SimpleNamespace(topics=TOPICS, loggers=find_loggers(fabric))
+    job = SimpleNamespace(topics=TOPICS, last_step=None, loggers=find_loggers(fabric))
     context = SimpleNamespace(job=job, guarded=lambda name, function: function)
     context.call_at_next_step = lambda: None
     publisher = Publisher(context)

@@ -123,7 +123,7 @@ def _first_fetch(record: RankRecord, warm_up: list[WarmUpRow], job_s: float) -> 
         what = f"{skipped:,} batch{'es' * (skipped > 1)} before its first step"
         message = f"the run spends {_amount(seconds, job_s)} skipping {what}"
         advice = _do_not_skip(record)
-    elif _is_a_one_off(record, seconds):
+    elif where and _is_a_one_off(record, seconds):
         message = f"the first batch takes {_amount(seconds, job_s)} to arrive"
         advice = Advice(
             "The data set does this before its first sample, as when it skips what a resumed run "
