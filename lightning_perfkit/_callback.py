@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from lightning_perfkit._base import Callback
 from lightning_perfkit._hooks import IDLE_HOOKS, Fit
-from perfkit.integration import TOPICS, EarlyWorkers
+from perfkit.integration import TOPICS, EarlyWorkers, RunResult, expect_training, stand_down
 from perfkit.settings.sources import read_sources, share_one_run
 
 
@@ -55,9 +55,17 @@ class RecordingCallback(Callback):
         self._sources = read_sources(config, arguments | unknown)
         self._fit: Fit | None = None
         self._early_workers: EarlyWorkers | None = None
+        self._result: RunResult | None = None
+        if (settings := self._sources.settings).enabled:
+            expect_training(self, settings.hang_after_s)
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """The latest `fit`'s, as `perfkit.read_report` gives it. None until that has ended."""
+        return self._result.report if self._result else None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_fit": None, "_early_workers": None}
+        state = {**vars(self), "_fit": None, "_result": None, "_early_workers": None}
         for name in ("state_key", *IDLE_HOOKS):  # A copy needs a key of its own, and all its hooks.
             state.pop(name, None)
         return state
@@ -69,10 +77,11 @@ class RecordingCallback(Callback):
         return f"{type(self).__name__}-{id(self)}"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning starts the loaders' workers before training."""
-        ours = _ours(trainer)
-        if stage == "fit" and ours[0] is self and _enabled_among(ours):
-            self._early_workers = EarlyWorkers()
+        if not (enabled := _enabled_among(ours := _ours(trainer))):
+            stand_down()
+        elif stage == "fit" and ours[0] is self:
+            expect_training(self, share_one_run([each._sources for each in enabled]).hang_after_s)
+            self._early_workers = EarlyWorkers()  # Lightning starts them before training.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ours = _ours(trainer)
@@ -80,6 +89,8 @@ class RecordingCallback(Callback):
             settings = share_one_run([each._sources for each in enabled])
             topics = frozenset().union(*(each._topics for each in enabled))
             self._fit = Fit.begin(trainer, settings, topics, ours)
+            for callback in enabled:
+                callback._result = self._fit.training.result if self._fit else None
         self._let_go_of_workers()
 
     def _let_go_of_workers(self) -> None:

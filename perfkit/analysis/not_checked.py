@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from perfkit.analysis import setup, workers_summary
+from perfkit.analysis import setup, startup, workers_summary
 from perfkit.analysis.samples import Samples
 from perfkit.analysis.step_times import StepTimes
+from perfkit.core.stages import UNSEEN
 from perfkit.runs.inspection_line import InspectionLine
 from perfkit.runs.lines import CallsLine
 
@@ -22,6 +23,6 @@ def not_checked(times: StepTimes, samples: Samples) -> list[str]:
         **dict.fromkeys(workers_summary.unseen(times.run), True),
         f"waits for the GIL or for a core ({system} does not tell them)": system != "Linux",
         f"the full cost of what is switched on ({switches})": bool(switches),
-        "start-up": True,
+        "start-up": startup.stage_s(record, UNSEEN) >= (startup.startup_s(record) or 0) / 2,
     }
     return [what for what, is_unseen in unseen.items() if is_unseen]
