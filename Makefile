@@ -12,13 +12,18 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test lint test-oldest bench accuracy
+.PHONY: demo test test-gpu lint test-oldest bench accuracy
 
 demo: $(VENV)/base.stamp
 	$(BIN)/perfkit demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -q -ra
+
+# In the environment as it is, which needs only perfkit's own dependencies, Lightning, Accelerate and
+# pytest. It installs nothing, since a machine with a GPU has its own build of torch.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu -q -ra -s $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ _SETTING_NAMES = {
     "broadcast_buffers": "ddp_broadcast_buffers",
     "dispatch_batches": "accelerator_config.dispatch_batches",
     "find_unused_parameters": "ddp_find_unused_parameters",
+    "non_blocking": "accelerator_config.non_blocking",
     "fused": None,
     "batch_size": "per_device_train_batch_size",
     "checkpoint_steps": "save_steps",

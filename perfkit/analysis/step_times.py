@@ -112,6 +112,10 @@ class StepTimes:
     def fact(self, name: str) -> Values:
         return self._on_host("facts", name)
 
+    def own_fact(self, name: str) -> Values:
+        """One that is recorded on this clock, and not on the host's."""
+        return self._gather("facts", name, self._tables)
+
     def _on_host(self, group: str, name: str) -> Values:
         values = self._gather(group, name, [record.host for record in self.run.ranks])
         if self.clock != "host":

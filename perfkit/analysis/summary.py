@@ -8,7 +8,16 @@ from typing import cast
 
 import numpy as np
 
-from perfkit.analysis import model, not_checked, rates, readings, setup, validation, workers_summary
+from perfkit.analysis import (
+    device,
+    model,
+    not_checked,
+    rates,
+    readings,
+    setup,
+    validation,
+    workers_summary,
+)
 from perfkit.analysis.findings import diagnose
 from perfkit.analysis.hot_lines import hot_lines
 from perfkit.analysis.samples import Samples
@@ -89,6 +98,7 @@ def summarise(run: Run, times: StepTimes | None = None) -> Summary:
         },
         "dataloader": rates.dataloader(host),
         "workers": workers_summary.describe(run),
+        "device": device.describe(times),
         "h2d_gb_per_s": rates.h2d_gb_per_s(times),
         "gauges": readings.gauges(run),
         "findings": [finding.as_json() for finding in findings],
@@ -236,11 +246,10 @@ def _notes(times: StepTimes, host: StepTimes, missing: list[int]) -> list[str]:
         )
     if rates.reuses_batches(host):
         notes.append("Many steps fetched no batch of their own, so samples a second are unknown.")
-    device = run.header["environment"].get("device", "cpu")
     untimed = len(host.steps) - len(times.steps)
     if untimed > 0:
         notes.append(f"{untimed} step(s) have no device times, and are not in these figures.")
-    elif times.clock == "host" and not device.startswith("cpu"):
+    elif times.clock == "host" and not times.is_on_cpu:
         notes.append("These are host times: queued device work shows wherever the host waits.")
 
     said_by: dict[str, list[int]] = defaultdict(list)

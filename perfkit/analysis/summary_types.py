@@ -6,6 +6,7 @@ from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from perfkit.analysis.device_type import DeviceUse
 from perfkit.analysis.model import Operators
 from perfkit.analysis.throughput_type import Throughput
 from perfkit.analysis.whole_job_types import Goodput, WarmUpRow
@@ -199,6 +200,7 @@ class Summary(TypedDict):
     model: Model
     dataloader: Dataloader | None
     workers: Workers | None
+    device: DeviceUse | None
     h2d_gb_per_s: float | None
     gauges: dict[str, GaugeFigures]
     findings: list[FindingEntry]

@@ -35,6 +35,10 @@ SYNC_POINTS = (GRADIENTS, BUFFERS, DISPATCH, CONTROL, COLLECTIVES)
 # What is left in plain `validation` is metrics, and gathering what they need.
 VALIDATION_PARTS = ("validation/data", "validation/model")
 
+# Facts of a step on the device clock: by phase, the microseconds for which the device is proved to
+# have had work; and a 1 that tells a step without any from a record that does not have them.
+FED_PREFIX, HAS_LAG = "fed_us/", "has_lag"
+
 # What a loader worker does for a batch.
 WORKER_PARTS = ("reading", "collating", "handing over")
 

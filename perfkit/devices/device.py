@@ -75,20 +75,30 @@ class Device:
 
     def memory_bytes(self) -> dict[str, int]:
         """The allocator's own figures; empty on CPU. The user's peak is read, never reset."""
+        return self.memory_and_retries()[0]
+
+    def memory_and_retries(self) -> tuple[dict[str, int], int | None]:
+        """With how often an allocation has had to free the cache and try again."""
         if self.kind == "mps":
             return {
                 "device_allocated": self.module.current_allocated_memory(),
                 "device_reserved": self.module.driver_allocated_memory(),
-            }
+            }, None
         if not self.has_streams:
-            return {}
+            return {}, None
         stats = self.module.memory_stats(self.torch_device)
         keys = {
             "device_allocated": "allocated_bytes.all.current",
             "device_peak": "allocated_bytes.all.peak",
             "device_reserved": "reserved_bytes.all.current",
         }
-        return {name: int(stats[key]) for name, key in keys.items() if key in stats}
+        sizes = {name: int(stats[key]) for name, key in keys.items() if key in stats}
+        return sizes, stats.get("num_alloc_retries")
+
+    def compute_capability(self) -> int | None:
+        if self.kind != "cuda" or torch.version.hip:
+            return None
+        return int(self.module.get_device_properties(self.torch_device.index).major)
 
     def total_memory_bytes(self) -> int | None:
         if not self.has_streams:

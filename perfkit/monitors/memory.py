@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from perfkit.core.context import RunContext
+from perfkit.core.device_gauges import ALLOCATOR_RETRIES
 from perfkit.core.gauge import MEMORY
 from perfkit.core.monitor import Monitor
 from perfkit.monitors.host_memory import HostMemoryReader
@@ -22,9 +23,12 @@ class HostMemoryMonitor(Monitor):
 
 class DeviceMemoryMonitor(Monitor):
     name = "device memory"
-    gauges = tuple(gauge for place, gauge in MEMORY.items() if place != "host")
+    gauges = (*(gauge for place, gauge in MEMORY.items() if place != "host"), ALLOCATOR_RETRIES)
 
     def sample_device(self) -> None:
         """Between steps, so that one sample can be compared with the next."""
-        for place, size_bytes in self._context.device.memory_bytes().items():
+        sizes, retries = self._context.device.memory_and_retries()
+        for place, size_bytes in sizes.items():
             self._context.set_gauge(MEMORY[place], size_bytes)
+        if retries is not None:
+            self._context.set_gauge(ALLOCATOR_RETRIES, retries)

@@ -13,7 +13,7 @@ from itertools import groupby
 from operator import add, sub
 from typing import Any, TypeVar, cast
 
-from perfkit.core.phases import DISPATCH
+from perfkit.core.phases import DISPATCH, FED_PREFIX, HAS_LAG
 from perfkit.recording.repeats import Pattern, Repeat
 from perfkit.recording.timeline import COMPILE, DATA, H2D, IN_VALIDATION, Pause, Slots, Timeline
 from perfkit.recording.timeline_queue import Entry
@@ -23,6 +23,9 @@ from perfkit.runs.fields import Clock
 # The two clocks drift apart by some tens of parts in a million. Draining the estimated queue
 # slightly faster than that keeps the drift from building up as a backlog that is not there.
 _DRIFT = 1e-4
+
+# Less than this of a phase is left out of the record, which only widens the bounds on idle time.
+_LEAST_FED_US = 50
 
 _LONGEST = "longest_fetch_us"
 
@@ -43,6 +46,7 @@ class StepTotals:
         self._step = 0
         self._unfinished: dict[int, int] = defaultdict(int)
         self._backlog_ns = 0
+        self._fed_ns: dict[int, int] = defaultdict(int)
         self._pattern = Pattern([])
 
     def __call__(self, entries: Sequence[Entry]) -> Block | None:
@@ -92,6 +96,10 @@ class StepTotals:
         if self._clock == "device":
             host_ns, spent_ns = spent_ns, [round(ms * 1e6) for ms in timeline.device_ms]
             backlog_ns = self._backlog(spent_ns, host_ns)
+            # It can have idled only after working off its backlog, and before the host was done.
+            segments = zip(timeline.labels, spent_ns, host_ns, backlog_ns, strict=True)
+            for label, on_device, on_host, behind in segments:
+                self._fed_ns[label] += max(on_device - max(on_host - behind, 0), 0)
         step_ns = self._unfinished
         for label, ns in zip(timeline.labels, spent_ns, strict=True):
             step_ns[label] += ns
@@ -109,6 +117,12 @@ class StepTotals:
                 facts[name][row] = int(getattr(timeline, name))
             if timeline.batches > 1:
                 facts[_LONGEST][row] = self._longest_fetch_us(timeline)
+        else:
+            facts[HAS_LAG][row] = 1
+            for label, ns in self._fed_ns.items():
+                if ns >= 1000 * _LEAST_FED_US:
+                    facts[FED_PREFIX + self._slots.phase(label)][row] += ns // 1000
+            self._fed_ns.clear()
 
     def _block(self, n: int, by_label: _Columns[int], facts: _Columns[str]) -> Block:
         us: _Columns[str] = {}

@@ -9,6 +9,7 @@ from typing import Literal
 
 from perfkit.analysis.summary_types import Dataloader, GaugeFigures, LongStep, Summary
 from perfkit.analysis.words import counted, duration, figure, name_ranks, ranks_by_value, size
+from perfkit.core import device_gauges
 from perfkit.core.gauge import MEMORY_PREFIX
 
 # A phase gets a row, and a callback or logger a row of its own, from these shares up.
@@ -153,8 +154,9 @@ def gauge_value(value: float, unit: str) -> str:
 
 
 def other_gauges(summary: Summary) -> dict[str, GaugeFigures]:
-    """Memory is shown by its peaks."""
-    gauges = summary["gauges"].items()
+    """Memory is shown by its peaks, and the device's gauges have a row of their own."""
+    shown = {gauge.name for gauge in (*device_gauges.FROM_SENSORS, device_gauges.ALLOCATOR_RETRIES)}
+    gauges = ((name, each) for name, each in summary["gauges"].items() if name not in shown)
     return {name: figures for name, figures in gauges if not name.startswith(MEMORY_PREFIX)}
 
 

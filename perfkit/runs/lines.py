@@ -25,6 +25,7 @@ from perfkit.runs.fields import (
 from perfkit.runs.inspection_line import InspectionLine
 from perfkit.runs.out_of_memory_line import MemoryLimitLine, OutOfMemoryLine
 from perfkit.runs.startup_row import StartupRow
+from perfkit.runs.syncs_line import SyncsLine
 from perfkit.runs.workers_line import FetchesLine, GilLine, WorkerMemoryLine, WorkersLine
 from perfkit.runs.workload_line import WorkloadLine
 
@@ -59,6 +60,8 @@ class Environment(TypedDict, total=False):
     pid: OnErrorOmit[Annotated[Positive, Field(lt=1 << 31)]]
     device: OnErrorOmit[Text]
     device_name: OnErrorOmit[Text | None]
+    #: NVIDIA's major number.
+    compute_capability: OnErrorOmit[Count | None]
     device_memory_bytes: OnErrorOmit[Count | None]
     cores: OnErrorOmit[Positive]
     #: A mask of the cores, in hexadecimal.
@@ -222,6 +225,17 @@ class LoadLine(TypedDict):
     queued_s: NotRequired[OnErrorOmit[Number]]
     #: The time for which the cgroup was held back by its quota, summed over the cores.
     throttled_s: NotRequired[OnErrorOmit[Number]]
+
+
+class SensorsLine(TypedDict):
+    """What the device's gauges are to be read against."""
+
+    kind: Literal["sensors"]
+    #: Whether utilisation is the share of the time in which a kernel ran.
+    counts_kernel_time: Flag
+    max_clock_mhz: Amount | None
+    power_limit_watts: Amount | None
+    usual_power_limit_watts: Amount | None
 
 
 class StacksLine(TypedDict):
@@ -436,6 +450,8 @@ Line = (
     | WorkerMemoryLine
     | FetchesLine
     | GilLine
+    | SyncsLine
+    | SensorsLine
     | SetupLine
     | CompileLine
     | CollectivesLine

@@ -61,6 +61,7 @@ def describe_environment(job: Job, device: Device) -> Environment:
         "pid": os.getpid(),
         "device": str(device.torch_device),
         "device_name": device.name,
+        "compute_capability": device.compute_capability(),
         "device_memory_bytes": device.total_memory_bytes(),
         "host_memory_bytes": psutil.virtual_memory().total,
         "memory_limit_bytes": memory.limit_bytes if memory else None,

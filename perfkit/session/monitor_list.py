@@ -5,6 +5,7 @@ from __future__ import annotations
 from perfkit.core.monitor import Monitor
 from perfkit.monitors.bandwidth import BandwidthProbes
 from perfkit.monitors.collectives import CollectiveProbe
+from perfkit.monitors.device_sensors import DeviceSensors
 from perfkit.monitors.fetches import FetchClock
 from perfkit.monitors.frozen_models import FrozenModels
 from perfkit.monitors.generation import Generation
@@ -19,6 +20,7 @@ from perfkit.monitors.modules import ModuleTimers
 from perfkit.monitors.out_of_memory import OutOfMemory
 from perfkit.monitors.pauses import Pauses
 from perfkit.monitors.setup import SetupMonitor
+from perfkit.monitors.syncs.monitor import HiddenSyncs
 from perfkit.monitors.watchdog import Watchdog
 from perfkit.monitors.workers.monitor import Workers
 from perfkit.publish.publisher import Publisher
@@ -36,6 +38,7 @@ MONITORS: tuple[type[Monitor], ...] = (
     SetupMonitor,
     HostMemoryMonitor,
     DeviceMemoryMonitor,
+    DeviceSensors,
     HostPeak,
     JobMemory,
     LoadMonitor,
@@ -43,6 +46,7 @@ MONITORS: tuple[type[Monitor], ...] = (
     FetchClock,
     Tracer,
     Inspection,
+    HiddenSyncs,
     BandwidthProbes,
     ModuleTimers,
     MemoryLimit,

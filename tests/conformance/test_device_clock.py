@@ -5,6 +5,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from tests.rigs.noise import measured_times, on_a_quiet_try
 from tests.rigs.sim_checks import Checks
 
 STEPS = 8
+# Enough for the step in which syncs are looked for.
+STEPS_WITH_A_SEARCH = 16
 
 
 class Simulated:
@@ -29,6 +32,23 @@ class Simulated:
         found, start = [], len(self.sim.syncs)
         yield found
         found += self.sim.syncs[start:]
+
+
+@contextlib.contextmanager
+def counting(module, found):
+    """Appends each call of the device's, a stream's or an event's `synchronize`."""
+
+    def counted(function):
+        def call(*args, **kwargs):
+            found.append(function)
+            return function(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for owner in (module, module.Stream, module.Event):
+            stack.enter_context(patch.object(owner, "synchronize", counted(owner.synchronize)))
+        yield
 
 
 class Cuda:
@@ -48,10 +68,11 @@ class Cuda:
 
     @contextlib.contextmanager
     def syncs(self):
+        """torch's debug mode does not see a `synchronize`, so those calls are counted too."""
         found = []
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            with warnings.catch_warnings(record=True) as caught:
+            with warnings.catch_warnings(record=True) as caught, counting(torch.cuda, found):
                 warnings.simplefilter("always")
                 yield found
         finally:
@@ -107,13 +128,13 @@ def perfkit_adds_no_host_sync(rig, driver, tmp_path):
     counts = []
     for settings in (None, {"every_n": 2}):
         options = {"plants": {"forward": work}, "validate_every": 4, "settings": settings}
-        scenario = Scenario(tmp_path, device=rig.device, batches=STEPS, **options)
+        scenario = Scenario(tmp_path, device=rig.device, batches=STEPS_WITH_A_SEARCH, **options)
         with rig.syncs() as syncs:
             driver.train(scenario)
         counts.append(len(syncs))
     assert counts[1] == counts[0] > 0
     rank = scenario.report()["ranks"][0]
-    assert rank["counters"] == {"tokens": 3 * STEPS}
+    assert rank["counters"] == {"tokens": 3 * STEPS_WITH_A_SEARCH}
     assert rank["timers"]["kernel"]["clock"] == "device"
     assert rank["peak_memory_bytes"]["device_peak"] > 0
     kernel_s = rank["timers"]["kernel"]["p50_s"]
@@ -149,6 +170,15 @@ def _add(check, name):
 for _name in drivers.NAMES:
     for _check in ON_ANY_DEVICE if _name != "fabric" else ():  # Fabric cannot train on an NPU.
         _add(_check, _name)
+
+
+@checks.add
+def the_count_for_cuda_sees_every_kind_of_synchronize(sim):
+    with counting(torch.npu, found := []):
+        torch.npu.synchronize()
+        torch.npu.current_stream().synchronize()
+        torch.npu.current_stream().record_event().synchronize()
+    assert len(found) == len(sim.syncs) == 3
 
 
 def _run_alone(sim, plants, **options):

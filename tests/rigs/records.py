@@ -77,6 +77,7 @@ def write_run(
     us=HEALTHY_US,
     device_us=None,
     facts=None,
+    device_facts=None,
     comm_us=500,
     tail_us=None,
     lines=(),
@@ -90,7 +91,7 @@ def write_run(
 ):
     """Write one attempt (the next free one by default) into `path`, and give `path` back.
 
-    `us`, `device_us` and `facts` map a column's name to a number, an array that broadcasts to
+    `us`, `device_us`, `facts` and `device_facts` map a column's name to a number, an array that broadcasts to
     rank by step, or a function of `(rank, step)`, which gets them as a column and a row.
 
     With several ranks, `comm/gradients` is `comm_us` plus the wait for the step's slowest rank,
@@ -132,7 +133,9 @@ def write_run(
         for window in _windows(first_step, taken, settings["every_n"]):
             for clock, table in tables.items():
                 known = {"validating_us": table["validation"]} if "validation" in table else {}
-                known.update(shared_facts if clock == "host" else {})
+                known.update(
+                    shared_facts if clock == "host" else _columns(device_facts or {}, grid)
+                )
                 groups = (
                     {k: v[rank, window].tolist() for k, v in g.items()} for g in (table, known)
                 )

@@ -9,7 +9,7 @@ import threading
 import time
 import types
 import weakref
-from collections import Counter
+from collections import Counter, deque
 
 import torch
 
@@ -34,7 +34,12 @@ class Simulator:
 
     def reset(self):
         self.clock, self.sleep = time.perf_counter, time.sleep
-        self.op_s = 0.0
+        self.op_s = self.launch_s = 0.0
+        self.queue_depth = 1024
+        self.pageable_copies_wait = False
+        self.allocator_retries = 0
+        #: When each kernel starts and ends.
+        self.kernels = deque(maxlen=200_000)
         self.memory_bytes = TOTAL_MEMORY_BYTES
         self.link_bytes_per_s = self.copy_bytes_per_s = self.collective_bytes_per_s = math.inf
         self.backward_on_thread = self.capturing = self.failed = False
@@ -43,6 +48,7 @@ class Simulator:
         self.calls.clear()
         for stream in self.streams:
             stream.busy_until = -math.inf
+            stream.queued.clear()
 
     @functools.cached_property
     def default_stream(self):
@@ -54,7 +60,26 @@ class Simulator:
 
     def kernel(self, seconds, stream=None):
         stream = stream or self.stream
-        stream.busy_until = stream.ends_at() + seconds
+        if self.launch_s:
+            launched_at = self.clock() + self.launch_s
+            while self.clock() < launched_at:
+                pass
+        if seconds <= 0:
+            return
+        if len(stream.queued) >= self.queue_depth:
+            self._sleep_until(stream.queued[-self.queue_depth])
+        start = stream.ends_at()
+        stream.busy_until = start + seconds
+        stream.queued.append(stream.busy_until)
+        self.kernels.append((start, stream.busy_until))
+
+    def busy_s(self, start, end):
+        """Between two moments of `clock`, for kernels on one stream."""
+        return sum(max(min(b, end) - max(a, start), 0) for a, b in list(self.kernels))
+
+    def _sleep_until(self, moment):
+        while not self.failed and (left_s := moment - self.clock()) > 0:
+            self.sleep(min(left_s, _SLICE_S))
 
     def collective(self, seconds, stream=None):
         self.calls["collective"] += 1
@@ -81,8 +106,7 @@ class Simulator:
             if not frame.f_code.co_filename.startswith((_RIG_FILES, NATIVE_FILE)):
                 files.append(frame.f_code.co_filename)
         self.syncs.append(files[::-1])
-        while not self.failed and (left_s := moment - self.clock()) > 0:
-            self.sleep(min(left_s, _SLICE_S))
+        self._sleep_until(moment)
         self.check("synchronize")
 
 
@@ -93,6 +117,8 @@ class Stream:
     def __init__(self, device=None, priority=0):
         sim.calls["stream_create"] += 1
         self.busy_until = -math.inf
+        #: When each of the latest kernels ends.
+        self.queued = deque(maxlen=4096)
         sim.streams.add(self)
 
     @property
@@ -189,6 +215,7 @@ def memory_stats(device=None):
         "allocated_bytes.all.current": sim.allocated_bytes,
         "allocated_bytes.all.peak": sim.peak_bytes,
         "reserved_bytes.all.current": sim.peak_bytes,
+        "num_alloc_retries": sim.allocator_retries,
     }
 
 

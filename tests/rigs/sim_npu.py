@@ -18,6 +18,10 @@ Controls
     sim.kernel(seconds, stream=None)      queue a kernel; after float("inf") nothing completes
     sim.collective(seconds, stream=None)  a collective that the stream, not the host, waits for
     sim.op_s                  device time of an ordinary op (0); views and allocations are free
+    sim.launch_s              host time to launch a kernel, beyond the rig's own (0)
+    sim.queue_depth           a launch waits while this many kernels are unfinished (1,024)
+    sim.pageable_copies_wait  a copy from unpinned memory blocks, whatever it asks (False)
+    sim.allocator_retries     what the allocator's statistics say (0)
     sim.link_bytes_per_s      rate of copies between host and device (infinite)
     sim.copy_bytes_per_s      rate of copies within the device (infinite)
     sim.memory_bytes          an allocation beyond this raises torch.OutOfMemoryError (32 GiB)
@@ -30,6 +34,7 @@ Controls
     sim.reset()               idle streams, default controls, empty observations
 
 Observations
+    sim.busy_s(start, end)    the kernels' time between two moments of the clock
     sim.syncs    one entry per host sync: the file names on the Python stack, innermost last,
                  without the rig's own. `.item()`, `.cpu()`, blocking copies in either direction,
                  ops whose shape depends on data and every `synchronize` count, even when idle.
@@ -64,8 +69,23 @@ import types
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.rigs import sim_hccl, sim_ops
+from tests.rigs import sim_device, sim_hccl, sim_ops
 from tests.rigs.sim_device import device_module, sim
+
+
+def _make_native(*modules):
+    """Real devices' code is no line of the user's, so a stack sample must not blame the rig's."""
+
+    def renamed(code):
+        inner = tuple(renamed(c) if isinstance(c, types.CodeType) else c for c in code.co_consts)
+        return code.replace(co_filename=sim_device.NATIVE_FILE, co_consts=inner)
+
+    for module in modules:
+        for owner in (module, *(each for each in vars(module).values() if isinstance(each, type))):
+            for member in vars(owner).values():
+                function = getattr(member, "fget", member)
+                if type(function) is types.FunctionType and function.__globals__ is vars(module):
+                    function.__code__ = renamed(function.__code__)
 
 
 def install(devices=1):
@@ -73,6 +93,7 @@ def install(devices=1):
     sim.device_count = devices
     if not hasattr(torch, "npu"):
         _setup_privateuseone_for_python_backend("npu", backend_module=device_module())
+        _make_native(sim_device, sim_ops)
         sim_ops.register()
         sim_hccl.register()
         torch_npu = types.ModuleType("torch_npu")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -121,7 +122,7 @@ def _run_on_host(op, *args, **kwargs):
         sim.calls["op"] += 1
         sim.kernel(sim.op_s)
     if _needs_values(op, args):
-        sim.stream.synchronize()
+        sim.block_until(sim.stream.busy_until)
     return _each(wrap, result)
 
 
@@ -144,8 +145,9 @@ def _copy_from(source, target, non_blocking=False):
         return target
     sim.calls["h2d" if on_device(target) else "d2h"] += 1
     sim.kernel(target.nbytes / sim.link_bytes_per_s)
-    if not non_blocking:
-        sim.stream.synchronize()
+    is_pageable = on_device(target) and not _is_pinned(source)
+    if not non_blocking or (is_pageable and sim.pageable_copies_wait):
+        sim.block_until(sim.stream.busy_until)
     return target
 
 
@@ -166,13 +168,17 @@ def _autocast(op, lower, *args, **kwargs):
 
 
 def _native(kernel):
-    """A real allocator raises from C++, so its error shows no line of the rig's."""
+    """A real kernel is C++, so neither an error nor a trace function sees a line of the rig's."""
 
     def run(*args, **kwargs):
+        tracer = sys.gettrace()
+        sys.settrace(None)
         try:
             return kernel(*args, **kwargs)
         except torch.OutOfMemoryError as error:
             raise error.with_traceback(None) from None
+        finally:
+            sys.settrace(tracer)
 
     run.__code__ = run.__code__.replace(co_filename=NATIVE_FILE)
     return run
@@ -190,7 +196,7 @@ def _register_kernels():
         if name.startswith("aten::") and not composite:
             ops.impl(name, _native(functools.partial(_run_named, name)), "PrivateUse1")
     fallbacks.fallback(_native(_run_on_host), "PrivateUse1")
-    ops.impl("_copy_from", _copy_from, "PrivateUse1")
+    ops.impl("_copy_from", _native(_copy_from), "PrivateUse1")
     ops.impl("_to_copy", _native(_to_copy), "PrivateUse1")
     # Without this, `module.to("npu")` replaces parameters and leaves an optimizer the old ones.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -24,10 +23,9 @@ from perfkit.analysis.findings import (
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.findings.limits import ALLOWED_SHARE, COMPUTE, UNEVEN_SHARE
 from perfkit.analysis.findings.replay import Replay
-from perfkit.analysis.words import counted, duration, name_ranks
+from perfkit.analysis.words import duration
 from perfkit.core.phases import GRADIENTS, phase_of
-from perfkit.runs.lines import CompileLine
-from perfkit.runs.record import RankRecord, Values
+from perfkit.runs.record import Values
 
 # Code in these reads tensors back, and on the host clock that takes as long as the queued kernels.
 _MAY_WAIT_FOR_THE_DEVICE = ("h2d", "optimizer", "logging", "callbacks", "other")
@@ -48,8 +46,6 @@ _HAS_FRAMEWORKS_COST = ("data", "h2d", "optimizer", "other")
 _OUT_OF_STEP_RATIO = 1.25
 # All-reduces that buy nothing are a finding sooner than other communication.
 _REPEATED_ALL_REDUCE_SHARE, _SEVERAL = 0.10, 1.5
-# A graph is compiled again for its first change of shape, and for evaluation. More is a habit.
-_USUAL_RECOMPILES = 2
 # A phase grows if the last two fifths of the run are this much slower than the first, and no fifth
 # recovers by more than a tenth. Medians of fewer steps than this are noise.
 _GROWTH_RATIO = 1.3
@@ -239,39 +235,3 @@ def _standard_error_us(parts: list[Values]) -> float:
     """Of the gap between two parts' medians. Adjacent steps give the noise, with no trend."""
     jitter_us = float(np.median(np.abs(np.diff(np.concatenate(parts)))))
     return _ERRORS_A_JITTER * jitter_us / math.sqrt(len(parts[0]))
-
-
-def recompiles(replay: Replay) -> list[Finding]:
-    """These count in the warm-up steps too, all but the very first."""
-    times = replay.times
-    counts = [_habitual_recompiles(record, int(times.steps[0])) for record in times.run.ranks]
-    rows = [row for row, count in enumerate(counts) if count]
-    if not rows:
-        return []
-    later_us = times.phase_us["compile"][rows, 1:] * ~times.traced[1:]
-    lost_s = float(later_us.max(0).sum(dtype=np.float64)) / 1e6
-    if lost_s < ALLOWED_SHARE["compile"] * times.wall_s:
-        return []
-    ranks = [] if len(rows) == len(counts) else [times.ranks[row] for row in rows]
-    finding = Finding(
-        cause="compile",
-        ranks=ranks,
-        where=blame.where(replay, "compile", rows, float(later_us.mean(0).sum())),
-        lost_s=lost_s,
-        speedup=replay.speedup(lost_s),
-        message=(
-            f"after the first step, torch.compile compiled again {counted(max(counts), 'time')}"
-            f"{f' on {name_ranks(ranks)}' if ranks else ''}, which took {duration(lost_s)}"
-        ),
-        advice=advice.FOR_RECOMPILES,
-        evidence={"recompiles": max(counts)},
-    )
-    return [finding]
-
-
-def _habitual_recompiles(record: RankRecord, first_step: int) -> int:
-    lines = [line for line in record.lines_of(CompileLine) if line.get("trigger") == "dynamo"]
-    # An id is "frame/attempt". Older releases of torch give none, so a step's compiles count once.
-    attempts = {(str(line.get("id")).partition("/")[0], line["step"]) for line in lines}
-    most = max(Counter(frame for frame, _ in attempts).values(), default=0)
-    return sum(line["step"] > first_step for line in lines) if most - 1 > _USUAL_RECOMPILES else 0

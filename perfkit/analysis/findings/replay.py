@@ -15,6 +15,7 @@ from perfkit.core.phases import GRADIENTS
 from perfkit.runs.inspection_line import InspectionLine
 from perfkit.runs.lines import CollectivesLine
 from perfkit.runs.record import Values
+from perfkit.runs.syncs_line import SyncsLine
 
 # Less than this may be the framework's own cost, whatever its share of a tiny step or run.
 _LEAST_US_A_STEP = 1_000
@@ -130,13 +131,14 @@ class Replay:
         return wall_s / (wall_s - lost_s) if lost_s < wall_s else None
 
     def _inspecting_s(self) -> float:
-        """What the inspected step took beyond a usual one. That is our cost, and not the job's."""
-        times = self.times
-        if not (line := times.run.ranks[0].last(InspectionLine)):
-            return 0.0
+        """What the inspected steps took beyond a usual one. That is our cost, and not the job's."""
+        times, record = self.times, self.times.run.ranks[0]
+        steps = [
+            line["step"] for line in (record.last(InspectionLine), record.last(SyncsLine)) if line
+        ]
         lengths_us = times.step_us[0]
-        inspected_us = lengths_us[(times.steps == line["step"]) & ~times.steady].sum()
-        return max(float(inspected_us - np.median(lengths_us[times.steady])), 0.0) / 1e6
+        inspected_us = lengths_us[np.isin(times.steps, steps) & ~times.steady]
+        return float(np.maximum(inspected_us - np.median(lengths_us[times.steady]), 0).sum()) / 1e6
 
     def priced(self, gains_us: Values, finding: Finding) -> Finding:
         lost_s = self.lost_s(gains_us)

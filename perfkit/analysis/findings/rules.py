@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from perfkit.analysis.findings import (
+    compiles,
+    device_settings,
     generation,
     gil,
     host_bound,
@@ -12,7 +14,10 @@ from perfkit.analysis.findings import (
     not_the_model,
     overheads,
     padding,
+    starvation,
+    syncs,
     threads,
+    throttling,
     uneven,
     worker_memory,
 )
@@ -25,18 +30,26 @@ Rule = Callable[[Replay], Sequence[Finding]]
 BEFORE_STALLS: tuple[Rule, ...] = (gil.held_by_another_thread,)
 #: Each sees the run without the time that those before it have explained.
 RULES: tuple[Rule, ...] = (
+    throttling.throttled_devices,
     uneven.stragglers,
     overheads.growth,
     uneven.imbalance,
     not_the_model.switches,
     not_the_model.other_work,
+    syncs.costly_syncs,
     host_bound.tiny_operators,
     padding.padding,
     threads.crowded_cores,
     overheads.costly_phases,
     generation.generation,
+    starvation.launch_bound,
+    starvation.small_batch,
+    device_settings.precision,
+    device_settings.needless_recomputation,
+    device_settings.allocator_retries,
     overheads.communication,
-    overheads.recompiles,
+    compiles.recompiles,
+    compiles.graph_recordings,
     memory.growth,
     worker_memory.growth,
 )

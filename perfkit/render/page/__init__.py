@@ -15,7 +15,7 @@ from perfkit.analysis import words
 from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.summary_types import Summary
 from perfkit.core.text import printable
-from perfkit.render import loader_workers, rows, whole_job, work
+from perfkit.render import device, loader_workers, rows, whole_job, work
 from perfkit.render.page import charts, flame_graphs, job_tables, tables
 from perfkit.render.verdict import verdict
 
@@ -62,6 +62,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         loader_workers=loader_workers,
+        device=device,
         rows=rows,
         tables=tables,
         job_tables=job_tables,

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from perfkit.analysis.device_type import DeviceUse
 from perfkit.analysis.flatten import flatten
 from perfkit.analysis.formulas import NOT_WORK
 from perfkit.analysis.summary_types import Dataloader, RankSummary, Summary, TraceWindowEntry
 from perfkit.analysis.words import counted, duration, figure, name_ranks, size
 from perfkit.analysis.workers_type import LoaderWorkers
-from perfkit.render import rows, work
+from perfkit.render import device, rows, work
 from perfkit.render.page.charts import STACK_ORDER
 from perfkit.runs.durations import TimerFigures
 from perfkit.runs.lines import Bandwidth
@@ -124,6 +125,20 @@ def hot_lines(run: Summary, phase: str) -> Table:
         if row["phase"] == phase
     ]
     return Table(["line", "function under it", "time", "share"], cells, limit=6, words=2)
+
+
+def idle_time(use: DeviceUse) -> Table:
+    cells = [[phase, device.between(share)] for phase, share in use["idle_by_phase"].items()]
+    return Table(["idle in", "share of all the time"], cells, limit=6)
+
+
+def syncs(use: DeviceUse) -> Table:
+    cells = [
+        [s["where"], s["phase"], s["kind"], f"{s['count']:,}", f"{s['saved_share']:.0%}"]
+        for s in use["syncs"] or ()
+    ]
+    headings = ["the host waits at", "phase", "kind", "times a step", "saved without it"]
+    return Table(headings, cells, limit=6, words=3)
 
 
 def worker_lines(loader: LoaderWorkers) -> Table:
