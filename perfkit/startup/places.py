@@ -10,6 +10,7 @@ from perfkit.core import locations, stages
 from perfkit.core.locations import USER, Position
 
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
+_OUR_SET_UP = ("attach", "begin", "fire")
 # By the name of a library's function. The outermost frame that has a stage gives it.
 _FUNCTIONS = {
     stages.HYPERPARAMETERS: "save_hyperparameters _log_hyperparams log_hyperparams "
@@ -65,7 +66,9 @@ def place_of(stack: Sequence[Position]) -> Place:
     called = stack[:depth][::-1]
     if package := _package_being_imported(called):
         return Place("imports", package)
-    if any(locations.is_ours(code.co_filename) and code.co_name == "begin" for code, _, _ in stack):
+    if any(
+        code.co_name in _OUR_SET_UP and locations.is_ours(code.co_filename) for code, _, _ in stack
+    ):
         return Place("code", "perfkit's own set-up", stages.OWN)
     found = (_stage_of(code.co_filename, code.co_name) for code, _, _ in reversed(stack))
     stage = next(filter(None, found), None)
