@@ -52,7 +52,7 @@ class Hold:
         self._hook, self.on_start = _Hook.current, on_start
         #: To be taken from the left. It begins with those that other holders have not taken.
         earlier = (replace(each) for hold in self._hook.holds for each in list(hold.starts))
-        self.starts = deque(earlier, maxlen=_MOST_UNREAD_STARTS)
+        self.starts: deque[Started] = deque(earlier, maxlen=_MOST_UNREAD_STARTS)
         self._hook.holds.append(self)
 
     def release(self) -> None:
