@@ -23,6 +23,12 @@ def cpu_s(native_id: int | None) -> float | None:
         return None
 
 
+def children_cpu_s() -> float:
+    """Of the child processes that have ended, such as a decoder that is run for each sample."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 class Turns(NamedTuple):
     #: The time for which the thread was ready to run and had no core.
     queued_s: float

@@ -7,7 +7,7 @@ import time
 
 from perfkit.core.context import RunContext
 from perfkit.core.monitor import Monitor
-from perfkit.core.thread_clocks import Schedstat
+from perfkit.core.thread_clocks import Schedstat, children_cpu_s
 from perfkit.runs.workers_line import FetchesLine
 
 # The clocks cost some microseconds, so the steps that are timed grow apart by this share of their
@@ -58,7 +58,8 @@ class FetchClock(Monitor):
 
     def _read(self) -> _Clocks:
         turns = self._schedstat.read()
-        return time.perf_counter(), time.thread_time(), turns.queued_s if turns else 0.0
+        cpu_s = time.thread_time() + children_cpu_s()
+        return time.perf_counter(), cpu_s, turns.queued_s if turns else 0.0
 
     def _write(self) -> None:
         if self._parts:

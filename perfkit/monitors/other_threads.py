@@ -1,7 +1,7 @@
 """Other threads that are busy, and how long the training thread may have waited for the GIL.
 
 Nothing tells who holds the GIL, so two things are measured. A thread that waits for it is off the
-CPU and wakes once in each switch interval, which bounds the training thread's wait. And a thread
+CPU and wakes twice in each switch interval, which bounds the training thread's wait. And a thread
 that goes on running while we hold the GIL does not need it.
 """
 
@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import sub
 from typing import NamedTuple
 
 from perfkit.core import locations, thread_clocks
@@ -31,7 +32,8 @@ _HURRIED_LOOKS = 8
 # A short call into C is over after the first of these. What runs in the second needs no GIL.
 _SETTLE_S, _HOLD_S = 100e-6, 100e-6
 _FIRST_WRITE_S, _RAREST_WRITE_S = 4.0, 60.0
-_MOST_THREAD_ROWS = 20
+_MOST_THREADS, _MOST_THREAD_ROWS = 4, 20
+_WAITS = ("sleep", "wait", "acquire", "select", "poll")
 
 
 class _Thread(NamedTuple):
@@ -76,20 +78,20 @@ class OtherThreads:
         self._training: _Training | None = None
         self._span: _Span | None = None
         self._spans: list[_Span] = []
-        self._rows: dict[tuple[str, str, str | None], list[float]] = defaultdict(_zeros)
+        self._rows: dict[tuple[str, str | None, str | None], list[float]] = defaultdict(_zeros)
 
     def look(self) -> float | None:
         """Gives the seconds within which to look again, if that should be soon."""
         now_s = time.perf_counter()
         if (seconds := now_s - self._looked_s) >= _LEAST_APART_S:
             before, self._cpu_s = self._cpu_s, self._read_threads()
-            used_s = {
-                thread: cpu_s - before.get(thread, 0) for thread, cpu_s in self._cpu_s.items()
-            }
+            used_s = {each: cpu_s - before.get(each, 0) for each, cpu_s in self._cpu_s.items()}
             if sum(used_s.values()) >= _BUSY_SHARE * seconds:
                 self._note_busy(used_s, seconds)
             else:
-                self._span = self._training = None
+                self._span = None
+                if self._training:  # The next burst may be over before we get the GIL again.
+                    self._training = self._read_training()
             self._looked_s, self._step = now_s, self._context.step
             if now_s > self._written_s + self._write_every_s:
                 self._write_every_s = min(2 * self._write_every_s, _RAREST_WRITE_S)
@@ -113,22 +115,31 @@ class OtherThreads:
         span = self._span
         span.last_step, span.looks = self._context.step, span.looks + 1
         span.seconds += seconds
-        training_s = thread_clocks.cpu_s(self._training_id) or 0.0
-        busiest = max(used_s, key=used_s.__getitem__)
-        is_waiting = span.waited_s >= _BUSY_SHARE * span.measured_s
-        if is_waiting and (stack := self._names.of(locations.positions(busiest.ident))):
-            row = self._rows[(_name(busiest), *_place(stack))]
-            row[0] += sum(used_s.values())
-            row[1] += seconds * _share_without_the_gil(busiest)
-        turns = self._schedstat.read()
-        before, self._training = self._training, _Training(training_s, turns) if turns else None
-        if before and turns:
-            off_cpu_s = (
-                seconds - (training_s - before.cpu_s) - (turns.queued_s - before.turns.queued_s)
-            )
-            most_s = (turns.wakes - before.turns.wakes) * sys.getswitchinterval()
+        if span.waited_s >= _BUSY_SHARE * span.measured_s:
+            self._note_lines(used_s, seconds)
+        before, now = self._training, self._read_training()
+        self._training = now
+        if before and now:
+            queued_s = now.turns.queued_s - before.turns.queued_s
+            off_cpu_s = seconds - (now.cpu_s - before.cpu_s) - queued_s
+            most_s = (now.turns.wakes - before.turns.wakes) / 2 * sys.getswitchinterval()
             span.measured_s += seconds
             span.waited_s += max(min(off_cpu_s, most_s, sum(used_s.values())), 0)
+
+    def _read_training(self) -> _Training | None:
+        cpu_s, turns = thread_clocks.cpu_s(self._training_id), self._schedstat.read()
+        return _Training(cpu_s, turns) if turns and cpu_s is not None else None
+
+    def _note_lines(self, used_s: dict[_Thread, float], seconds: float) -> None:
+        busiest = sorted(used_s, key=used_s.__getitem__, reverse=True)[:_MOST_THREADS]
+        busiest = [each for each in busiest if used_s[each] >= _BUSY_SHARE * used_s[busiest[0]]]
+        stacks = [self._names.of(locations.positions(each.ident)) for each in busiest]
+        for thread, stack, free in zip(
+            busiest, stacks, _shares_without_the_gil(busiest), strict=True
+        ):
+            row = self._rows[(_name(thread), *_place(stack))]
+            row[0] += used_s[thread]
+            row[1] += seconds * free
 
     def write(self) -> None:
         self._written_s = time.perf_counter()
@@ -157,8 +168,13 @@ def _name(thread: _Thread) -> str:
     return re.sub(r"[-_]\d+", "", thread.name)
 
 
-def _place(stack: tuple[Frame, ...]) -> tuple[str, str | None]:
-    """The user's innermost line, and the first public function of a library's under it."""
+def _place(stack: tuple[Frame, ...]) -> tuple[str | None, str | None]:
+    """The user's innermost line, and the first public function of a library's under it.
+
+    Neither is known of a thread that has done its work, and is now waiting for more.
+    """
+    if not stack or stack[-1].callee.endswith(_WAITS) or stack[-1].name in _WAITS:
+        return None, None
     users = [depth for depth, frame in enumerate(stack) if frame.owner == locations.USER]
     under = stack[users[-1] + 1 :] if users else stack
     public = (f for f in under if not (f.is_decorator or f.name.startswith(("_", "<", "run"))))
@@ -168,15 +184,18 @@ def _place(stack: tuple[Frame, ...]) -> tuple[str, str | None]:
     return stack[users[-1] if users else -1].where, stack[-1].callee or None
 
 
-def _share_without_the_gil(thread: _Thread) -> float:
+def _shares_without_the_gil(threads: list[_Thread]) -> list[float]:
     """Nothing here lets go of the GIL."""
+
+    def clocks_s() -> list[float]:
+        return [thread_clocks.cpu_s(each.native_id) or 0.0 for each in threads]
+
     _spin(_SETTLE_S)
-    start_s, before_s = time.perf_counter(), thread_clocks.cpu_s(thread.native_id)
+    start_s, before_s = time.perf_counter(), clocks_s()
     _spin(_HOLD_S)
-    after_s = thread_clocks.cpu_s(thread.native_id)
-    if before_s is None or after_s is None:
-        return 0.0
-    return min((after_s - before_s) / (time.perf_counter() - start_s), 1.0)
+    ran_s = map(sub, clocks_s(), before_s)
+    held_s = time.perf_counter() - start_s
+    return [min(max(each_s / held_s, 0), 1) for each_s in ran_s]
 
 
 def _spin(seconds: float) -> None:

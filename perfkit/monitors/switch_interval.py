@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import ctypes
 import os
+import random
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from sys import getswitchinterval, setswitchinterval
 from typing import TypeVar
@@ -28,6 +29,8 @@ T = TypeVar("T")
 #: Waking this early leaves time for the usual switch interval to pass.
 LEAD_S = 0.006
 
+_LEAST_SLEEP_S, _MOST_LATE_S, _LONGEST_SLEEP_S = 0.002, 0.015, 0.02
+_TIMEOUTS_SLACK, _OTHER_WAKES = 1.15, 2
 _SHORTEST_S = 1e-6
 # Python rounds an interval down to whole microseconds.
 _ROUNDING_S = 0.5e-6
@@ -57,12 +60,43 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=put_back)
 
 
+def _own_switches() -> int:
+    """How often this thread has gone to sleep. Only Linux tells."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
 class PunctualSleep:
     """For one thread of ours."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_ignored: Callable[[threading.Thread], bool] = lambda _: False) -> None:
+        self._is_ignored = is_ignored
         self._has_exact_timers = False
+        self._random = random.Random()  # The global generator belongs to the user.
+        self._switches = 0
         self._places: dict[int | None, list[Position]] = {}
+
+    def rest(self) -> None:
+        """Call it before the long wait that ends `LEAD_S` before a sample."""
+        self._switches = _own_switches()
+
+    def seconds_for(self, due_in_s: float) -> float | None:
+        """How long to sleep before a sample, now that the long wait is over. None says not at all.
+
+        A wake comes when the GIL is let go, so a late one needs a random distance from that moment.
+        But one that waited for native code finds the line that called it only at once. Such a wait
+        wakes once in each switch interval. One that brief releases restart wakes more often.
+        """
+        if due_in_s >= _LEAST_SLEEP_S:
+            return due_in_s
+        late_s = LEAD_S - due_in_s
+        timeouts = _TIMEOUTS_SLACK * late_s / sys.getswitchinterval() + _OTHER_WAKES
+        if due_in_s < -_MOST_LATE_S and _own_switches() - self._switches <= timeouts:
+            return None
+        return _LEAST_SLEEP_S + self._random.uniform(0, min(late_s, _LONGEST_SLEEP_S))
 
     def __call__(self, seconds: float, training_thread: int | None, then: Iterable[T]) -> list[T]:
         """`then` is read on waking, with no Python between, where the GIL could be lost again."""
@@ -82,7 +116,8 @@ class PunctualSleep:
 
     def _another_thread_is_busy(self, training_thread: int | None) -> bool:
         """Two threads of the job's must take turns as they would without us."""
-        others = {t.ident for t in threading.enumerate() if not t.name.startswith("perfkit")}
+        jobs = (each for each in threading.enumerate() if not each.name.startswith("perfkit"))
+        others = {each.ident for each in jobs if not self._is_ignored(each)}
         # One that waits stays where it is.
         places = {thread: locations.positions(thread)[:1] for thread in others - {training_thread}}
         before, self._places = self._places, places

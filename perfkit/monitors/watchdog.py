@@ -22,9 +22,6 @@ from perfkit.runs.lines import MovedLine, StuckLine
 # A stuck rank says so again this often, as a share of `hang_after_s`, so that one that has gone
 # silent stands out.
 _REPEAT_SHARE = 0.5
-# A tick comes when the GIL is let go, so a sample needs some distance from it. But a tick that is
-# very late waited for native code, and only a sample at once finds the line that called that.
-_LEAST_SLEEP_S, _MOST_LATE_S = 0.002, 0.015
 _CELLS = "telling the time between cells"
 _OTHER_THREADS = "watching other threads"
 
@@ -85,12 +82,13 @@ class Watchdog(Monitor):
         """Gives the seconds until the next tick, which comes just before the next sample."""
         ledger = self._ledger
         early_s = (self._due_ns - ledger.clock_ns()) / 1e9
-        if ledger.thread is not None and -_MOST_LATE_S < early_s <= switch_interval.LEAD_S:
-            sleep = partial(self._sleep, max(early_s, _LEAST_SLEEP_S), ledger.thread)
-            period_s = self._sampler.sample(sleep)
+        is_due = ledger.thread is not None and self._due_ns and early_s <= switch_interval.LEAD_S
+        if is_due and (sleep_s := self._sleep.seconds_for(early_s)):
+            period_s = self._sampler.sample(partial(self._sleep, sleep_s, ledger.thread))
         else:
             period_s = self._sampler.sample()
         self._due_ns = ledger.clock_ns() + round(period_s * 1e9)
+        self._sleep.rest()
         return period_s - switch_interval.LEAD_S
 
     def release(self) -> None:

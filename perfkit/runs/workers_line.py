@@ -66,4 +66,4 @@ class GilLine(TypedDict):
     spans: list[tuple[Count, Count, Amount, Amount]]
     #: The thread's name, its line, the library's function under that, its CPU seconds, and the
     #: seconds for which it was seen to run without the GIL.
-    threads: list[tuple[Text, Text, Text | None, Amount, Amount]]
+    threads: list[tuple[Text, Text | None, Text | None, Amount, Amount]]

@@ -181,7 +181,7 @@ def test_in_a_browser_each_run_has_its_sections(seen):
         "timers dataloader probes traces settings environment"
     )
     assert "The job hangs: rank 2" in seen["hang 1200"]["text"]
-    assert seen["empty 1200"]["sections"] == ["findings", "settings", "environment"]
+    assert seen["empty 1200"]["sections"] == ["findings", "start-up", "settings", "environment"]
     assert "No steps were recorded" in seen["empty 1200"]["text"]
 
 

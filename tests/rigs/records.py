@@ -91,8 +91,8 @@ def write_run(
 ):
     """Write one attempt (the next free one by default) into `path`, and give `path` back.
 
-    `us`, `device_us`, `facts` and `device_facts` map a column's name to a number, an array that broadcasts to
-    rank by step, or a function of `(rank, step)`, which gets them as a column and a row.
+    `us`, `device_us`, `facts` and `device_facts` map a column's name to a number, an array that
+    broadcasts to rank by step, or a function of `(rank, step)`, given as a column and a row.
 
     With several ranks, `comm/gradients` is `comm_us` plus the wait for the step's slowest rank,
     so that each step is equally long on all of them. `comm_us=None` leaves that out.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,21 @@ _MOST_NATIVE_SHARE = 0.6
 _LEAST_QUIET_STEPS = 8
 # Training is not held up for longer than the other thread runs, but for caches that it leaves cold.
 _MOST_RATIO = 1.2
-_SAVING = ("save", "dump", "write", "serializ", "checkpoint")
+# The wait cannot be told from a short sleep of the step's own, so near all of it is not believed.
+_MOST_WAITED_SHARE = 0.8
+_SAVING = ("torch.save", "checkpoint")
+
+
+class _Row(NamedTuple):
+    where: str | None
+    function: str | None
+    cpu_s: float
+    native_s: float
 
 
 class _Holder(NamedTuple):
     thread: str
-    where: str
+    where: str | None
     function: str | None
     #: Of all the rank's other threads: the seconds for which they ran and needed the GIL.
     held_s: float
@@ -67,18 +77,30 @@ def held_by_another_thread(replay: Replay) -> list[Finding]:
 
 
 def _holder(record: RankRecord) -> _Holder | None:
-    cpu_s: dict[tuple[str, str], dict[str | None, float]] = defaultdict(lambda: defaultdict(float))
-    native_s = 0.0
+    """The thread that ran longest while needing the GIL, with its heaviest line."""
+    by_thread: dict[str, list[_Row]] = defaultdict(list)
     for line in record.lines_of(GilLine):
-        for thread, where, function, used_s, without_the_gil_s in line["threads"]:
-            cpu_s[thread, where][function] += used_s
-            native_s += without_the_gil_s
-    whole_s = sum(sum(each.values()) for each in cpu_s.values())
-    if native_s >= _MOST_NATIVE_SHARE * whole_s:
+        for thread, *rest in line["threads"]:
+            by_thread[thread].append(_Row._make(rest))
+    held_s = {}
+    for thread, rows in by_thread.items():
+        cpu_s, native_s = sum(r.cpu_s for r in rows), sum(r.native_s for r in rows)
+        if native_s < _MOST_NATIVE_SHARE * cpu_s:
+            held_s[thread] = cpu_s - native_s
+    if not held_s:
         return None
-    thread, where = max(cpu_s, key=lambda key: sum(cpu_s[key].values()))
-    functions = cpu_s[thread, where]
-    return _Holder(thread, where, max(functions, key=functions.__getitem__), whole_s - native_s)
+    thread = max(held_s, key=held_s.__getitem__)
+    rows = by_thread[thread]
+    where = _heaviest((row.where, row.cpu_s) for row in rows if row.where)
+    function = _heaviest((row.function, row.cpu_s) for row in rows if row.where == where)
+    return _Holder(thread, where, function, sum(held_s.values()))
+
+
+def _heaviest(weighed: Iterable[tuple[str | None, float]]) -> str | None:
+    seconds: dict[str | None, float] = defaultdict(float)
+    for name, each_s in weighed:
+        seconds[name] += each_s
+    return max(seconds, key=seconds.__getitem__, default=None)
 
 
 def _lost_us(replay: Replay, row: int, holder: _Holder) -> dict[str, Values]:
@@ -87,7 +109,7 @@ def _lost_us(replay: Replay, row: int, holder: _Holder) -> dict[str, Values]:
     for line in replay.times.run.ranks[row].lines_of(GilLine):
         for first, last, seconds, waited_s in line["spans"]:
             within = slice(*np.searchsorted(replay.steps, (first, last + 1)))
-            waited_share[within] = min(waited_s / seconds, 1) if seconds else 0
+            waited_share[within] = min(waited_s / seconds, _MOST_WAITED_SHARE) if seconds else 0
     is_quiet = (waited_share == 0) & replay.taken[row]
     work_us = {phase: us[row] for phase, us in replay.work_us.items()}
     if is_quiet.sum() < _LEAST_QUIET_STEPS:

@@ -40,7 +40,10 @@ _NEARLY_AS_GOOD = 0.8
 _MOST_COPYING_SHARE = 1 / 3
 # Each batch that waits takes memory.
 _MOST_PREFETCHED = 64
-_USUAL_PREFETCH = 2
+_USUAL_PREFETCH, _WORTH_PREFETCHING = 2, 1.5
+# Handing over a few tensors takes each side about a millisecond of CPU, and on a crowded host the
+# wait for that is several.
+_HANDING_OVER_S, _READY_BATCH_S, _RESTING_SHARE = 0.003, 0.01, 0.6
 
 
 def for_data(replay: Replay, rows: Sequence[int]) -> Advice:
@@ -56,19 +59,28 @@ def for_data(replay: Replay, rows: Sequence[int]) -> Advice:
         return Advice("Prepare batches ahead of the loop, in a `DataLoader` with workers.")
     record = replay.times.run.ranks[rows[0]]
     work = workers.busiest([record], trains=True) if loader["num_workers"] else None
-    if blame.is_lost_at_epoch_starts(replay, rows):
+    if blame.is_lost_at_epoch_starts(replay, rows) or _is_always_starting(replay, rows[0], work):
         return _epoch_starts(replay, rows, loader, work)
     advice = _for_loader(replay, rows, loader, work)
     if len(rows) == len(replay.taken):
         return advice
     host = record.header["environment"].get("host")
-    more = f" The other ranks keep up, so check this one's shard, and the disk of {host}."
+    more = f" The other ranks keep up, so check this one's shard, and the disk of its host, {host}."
     return replace(advice, text=advice.text + more)
 
 
+def _is_always_starting(replay: Replay, row: int, work: LoaderWork | None) -> bool:
+    """Epochs of a step or two, whose wait is far longer than a batch takes."""
+    if work is None or replay.steady(replay.times.fact("starts_epoch"))[row].mean() < 1 / 2:
+        return False
+    return bool(replay.work_us["data"][row].mean() > 2e6 * work.work_s / work.totals.batches)
+
+
 def has_no_remedy(replay: Replay, advice: Advice, share: float) -> bool:
-    """Whole batches are copied out of memory, and workers would gain nothing."""
+    """Taking a ready batch from a worker, or out of memory, takes what it takes."""
     evidence = advice.evidence
+    if evidence.get("workers_keep_up"):
+        return True
     if advice.action or "mistake" in evidence or evidence.get("num_workers") != 0:
         return False
     is_computing = float(evidence.get("blocked_share", 1) or 0) < _MOST_OF_THE_WAIT
@@ -93,6 +105,11 @@ def _for_loader(
         return worker_count.by_idle_cores(replay, rows, loader)
     if work and _is_handing_over(now, work):
         return _handing_over(replay, loader, now, work)
+    if work and work.busy_share < _RESTING_SHARE and now.data_s < _READY_BATCH_S * now.batches:
+        return Advice(
+            "The workers keep up, and taking a batch from one takes that long.",
+            evidence={"num_workers": count, "workers_keep_up": True},
+        )
     advice = worker_count.by_pace(replay, rows, loader, now, work)
     mistake = find_mistake(replay, "data", rows[0], now.load_s / now.batches, loader)
     return _led_by(mistake, advice, replay, rows) if mistake else advice
@@ -112,6 +129,9 @@ def _led_by(mistake: Mistake, advice: Advice, replay: Replay, rows: Sequence[int
     evidence = advice.evidence | {"mistake": mistake.name}
     with_workers = float(evidence.get("action_speedup") or 1)
     mended = replay.speedup(pace.seconds_gained(replay, rows, 1)) or 1
+    if mistake.name == "lock":
+        evidence.pop("action_speedup", None)
+        return Advice(mistake.remedy, None, evidence, advice.aside)
     if not mistake.beats_workers or with_workers - 1 >= _NEARLY_AS_GOOD * (mended - 1):
         return replace(advice, text=f"{mistake.remedy} {advice.text}", evidence=evidence)
     evidence.pop("action_speedup", None)
@@ -158,7 +178,10 @@ def _slow_batches(
     batch_every_s = (now.rest_s + now.receive_s) / now.batches
     factor = math.ceil(totals.slowest_s / batch_every_s / work.count) + 1
     can_refill = now.best_workers() <= work.count
-    if not (can_refill and (loader.get("prefetch_factor") or _USUAL_PREFETCH) < factor):
+    if not (
+        can_refill
+        and _WORTH_PREFETCHING * (loader.get("prefetch_factor") or _USUAL_PREFETCH) <= factor
+    ):
         more = worker_count.by_pace(replay, rows, loader, now, work)
         text = f"{advice.text} {more.text}"
         return replace(
@@ -191,10 +214,12 @@ def _slow_batches_unseen(replay: Replay, count: int) -> Advice:
 
 
 def _is_handing_over(now: Pace, work: LoaderWork) -> bool:
-    in_worker = work.parts[workers.HANDING_OVER] if work.parts else 0
+    totals = work.totals
+    least_s = max(_HANDING_OVER_S * totals.batches, _MOST_OF_THE_WAIT * work.work_s)
     keeps_up = now.load_s / work.count < now.rest_s + now.receive_s
     is_in_receiving = keeps_up and now.receive_s >= _MOST_OF_THE_WAIT * now.data_s
-    return is_in_receiving or in_worker >= _MOST_OF_THE_WAIT
+    is_costly = now.fetch_cpu_s >= _HANDING_OVER_S * now.batches
+    return (is_in_receiving and is_costly) or totals.handing_over_s >= least_s
 
 
 def _handing_over(replay: Replay, loader: Loader, now: Pace, work: LoaderWork) -> Advice:

@@ -54,6 +54,8 @@ _DECODING = (
 )
 _DECODING_CALLS = frozenset(("cv2.imread", "cv2.imdecode"))
 _TOKENIZERS = ("transformers/tokenization_", "tokenizers/", "tiktoken/", "sentencepiece/")
+_LOCKS = ("multiprocessing/synchronize.py", "filelock/", "fasteners/")
+_LOCKING_CALLS = ("flock", "lockf", "lock.acquire")
 _STORES, _COPYING_SHARE = ("datasets", "pyarrow"), 0.8
 _WRAPPING_CALLS = ("torch.tensor", "torch.as_tensor", "torch.from_numpy", "Tensor", "np.array")
 
@@ -129,8 +131,10 @@ def _is_converting_nested_lists(stack: Stack) -> bool:
 
 
 def _is_collating_nested_lists(stack: Stack) -> bool:
-    """One level is the row's dictionary."""
-    return sum(f.name == "collate" and f.package == "torch" for f in stack) > 2
+    """In torch's, one level is the row's dictionary."""
+    is_transformers = stack[-1].path == "transformers/data/data_collator.py"
+    levels = sum(frame.name == "collate" and frame.package == "torch" for frame in stack)
+    return levels > 2 or (is_transformers and stack[-1].callee == "torch.tensor")
 
 
 def _calls(stack: Stack, functions: Sequence[tuple[str, str]]) -> bool:
@@ -150,6 +154,13 @@ def _is_opening(stack: Stack) -> bool:
 def _is_decoding(stack: Stack) -> bool:
     is_decoding = stack[-1].callee in _DECODING_CALLS or _calls(stack, _DECODING)
     return is_decoding and not _is_opening(stack)
+
+
+def _is_waiting_for_a_lock(stack: Stack) -> bool:
+    """One that other processes can hold."""
+    is_sending = any(frame.path == "multiprocessing/queues.py" for frame in stack)
+    in_a_lock = any(frame.path.startswith(_LOCKS) for frame in stack) and not is_sending
+    return in_a_lock or stack[-1].callee.endswith(_LOCKING_CALLS)
 
 
 def _is_tokenizing(stack: Stack) -> bool:
@@ -173,6 +184,11 @@ _NESTED_LISTS = Mistake(
 )
 _TESTS: dict[Mistake, Callable[[Stack], bool]] = {
     _NESTED_LISTS: _is_converting_nested_lists,
+    Mistake(
+        "lock",
+        "The workers take turns at one lock, so more of them would not help. Give each its own "
+        "file or connection, or hold the lock for less.",
+    ): _is_waiting_for_a_lock,
     Mistake(
         "opening_files",
         "A file is opened for each sample. Open it once in each worker and keep it, or pack small "

@@ -49,7 +49,7 @@ def growth(replay: Replay) -> list[Finding]:
         if ranks:
             message += f" on {name_ranks(ranks)}"
         if (steps_left := _steps_left(record, place, list(growing.values()))) is not None:
-            message += runs_out(times, steps_left)
+            message += f", and at that rate runs out in {time_left(times, steps_left)}"
         evidence: Evidence = {"place": place, "bytes_a_step": rate, "steps_left": steps_left}
         findings.append(
             Finding(
@@ -63,12 +63,9 @@ def growth(replay: Replay) -> list[Finding]:
     return findings
 
 
-def runs_out(times: StepTimes, steps_left: float) -> str:
+def time_left(times: StepTimes, steps_left: float) -> str:
     step_s = float(times.over_ranks(times.total_us)[times.steady].mean()) / 1e6
-    return (
-        f", and at that rate runs out in {duration(steps_left * step_s)} "
-        f"({counted(round(steps_left), 'step')})"
-    )
+    return f"{duration(steps_left * step_s)} ({counted(round(steps_left), 'step')})"
 
 
 def _bytes_a_step(times: StepTimes, record: RankRecord, name: str) -> float | None:

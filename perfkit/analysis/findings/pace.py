@@ -34,6 +34,8 @@ class Pace:
     rest_s: float
     #: The part of the wait in which the training thread takes a batch that is ready.
     receive_s: float
+    #: The training thread's CPU time in the wait.
+    fetch_cpu_s: float
     #: What one worker with a core of its own takes to load the step, and its CPU time in that.
     load_s: float
     load_cpu_s: float
@@ -59,11 +61,14 @@ class Pace:
         counts = range(1, MOST_WORKERS + 1)
         return next(n for n in counts if self.step_s(n, _HEADROOM) <= _WORTH_A_WORKER * least_s)
 
+    def saved_share(self, count: int) -> float:
+        """Of the wait for data. What the model does not explain of a step shrinks with the rest."""
+        step_s = self.data_s + self.rest_s
+        return min(step_s * (1 - self.step_s(count) / self.step_s(self.workers)) / self.data_s, 1)
+
     def speedup(self, replay: Replay, rows: Sequence[int], count: int) -> float:
         """Of the whole run, with that many workers."""
-        # What the model does not explain of today's step is taken to shrink with it.
-        saved_s = (self.data_s + self.rest_s) * (1 - self.step_s(count) / self.step_s(self.workers))
-        lost_s = seconds_gained(replay, rows, min(saved_s / self.data_s, 1))
+        lost_s = seconds_gained(replay, rows, self.saved_share(count))
         # Each epoch starts the new workers, and waits for its first batch.
         epochs = float(replay.times.fact("starts_epoch")[rows[0]].sum()) or 1.0
         first_batch_s = 0.0 if self.workers else self.load_s / self.batches
@@ -119,13 +124,43 @@ def measure(replay: Replay, row: int, count: int) -> Pace | None:
         data_s=data_s,
         rest_s=rest_s,
         receive_s=receive_s,
+        fetch_cpu_s=data_s * (_fetch_shares(record) or (0, 0))[0],
         load_s=load_s,
         load_cpu_s=load_cpu_s,
         train_cpu_s=min(max(used_s - load_cpu_s, 0), busy_threads * rest_s + receive_s),
-        cores=max(
-            used_s / step_s + max(idle, 0) / len(cores.on_same_host(replay.times.run, record)), 0.1
-        ),
+        cores=free_cores(replay, record, used_s / step_s),
         batches=batches,
+    )
+
+
+def free_cores(replay: Replay, record: RankRecord, used: float) -> float:
+    """Those that a rank uses, and its part of the idle ones. Even a full host gives it a turn."""
+    records = cores.on_same_host(replay.times.run, record)
+    idle = max(readings.load(record, "idle_core_s") or 0, 0)
+    return max(used + idle / len(records), min(cores.allowed(records) / len(records), 1))
+
+
+def of_validation(replay: Replay, work: LoaderWork, data_share: float) -> Pace | None:
+    """For one batch of validation, in place of a step. `data_share` is of validation's time."""
+    times, record = replay.host, replay.times.run.ranks[0]
+    batch_s = sum(times.phases_s(row)["validation"] for row in range(len(times.ranks)))
+    batch_s /= work.totals.batches
+    load_s, load_cpu_s = _in_workers(work, 1)
+    if not (batch_s and load_s > 0 and 0 < data_share < 1):
+        return None
+    rest_s = batch_s * (1 - data_share)
+    records = cores.on_same_host(times.run, record)
+    return Pace(
+        workers=work.count,
+        data_s=batch_s * data_share,
+        rest_s=rest_s,
+        receive_s=_RECEIVE_S,
+        fetch_cpu_s=0,
+        load_s=load_s,
+        load_cpu_s=load_cpu_s,
+        train_cpu_s=rest_s,
+        cores=cores.allowed(records) / len(records),
+        batches=1,
     )
 
 

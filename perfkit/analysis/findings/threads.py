@@ -65,7 +65,10 @@ class _Host:
         # Beside an accelerator, threads idle while workers do not.
         if not self.records[0].is_on_cpu and self.workers_use >= self.cores / 2:
             return False
-        is_over = sum(self.threads) > self.cores or (with_workers and self.records[0].is_on_cpu)
+        # Threads that a small model never uses are in nobody's way.
+        own = readings.load(self.records[0], "process_cpu_s") or 0
+        is_using_them = self.records[0].is_on_cpu and own > 1 - (self.queued or 0) + STARVED_SHARE
+        is_over = sum(self.threads) > self.cores or (with_workers and is_using_them)
         return self.is_starved and max(self.threads) > 1 and is_over
 
     @property
@@ -99,7 +102,7 @@ def crowded_cores(replay: Replay) -> list[Finding]:
 def _finding(host: _Host, who: str, advice: Advice) -> Finding:
     is_one = len(host.records) + host.workers == 1
     if host.workers:
-        who += f" and {counted(host.workers, 'loader worker')}"
+        who = f"{counted(host.workers, 'loader worker')} and {who}"
     evidence = {"ranks_on_host": len(host.records), "threads": host.threads[0], "cores": host.cores}
     return Finding(
         cause="threads",

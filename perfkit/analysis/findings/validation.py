@@ -11,13 +11,16 @@ from perfkit.analysis.findings import (
     blame,
     lines,
     loader_advice,
+    pace,
     remedies,
     trainer_words,
+    wording,
     worker_count,
 )
 from perfkit.analysis.findings.finding import Advice, Finding
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.samples import Sampled, total_s
+from perfkit.analysis.workers import LoaderWork
 from perfkit.core.locations import PLUMBING
 from perfkit.runs.record import Values
 
@@ -28,6 +31,8 @@ _DOING = {"data": "waiting for its data", "metrics": "metrics, and gathering wha
 # Joining predictions is named if it has this much of that time, since the metric then pays for
 # their size too.
 _JOINING_SHARE = 0.25
+# Workers that explain less of a batch's time than this are not its cause, but their starting is.
+_WORKERS_PACE = 0.7
 
 
 def refined(replay: Replay, finding: Finding, gains_us: Values) -> Finding:
@@ -50,7 +55,9 @@ def refined(replay: Replay, finding: Finding, gains_us: Values) -> Finding:
         finding,
         message=f"{finding.message}, and {shares[part]:.0%} of that is {_DOING[part]}",
         where=where,
-        advice=_for_data(replay) if part == "data" else _for_metrics(replay, sampled),
+        advice=_for_data(replay, shares[part], gains_us)
+        if part == "data"
+        else _for_metrics(replay, sampled),
         evidence=evidence,
     )
     return replay.priced(gains_us * np.float32(shares[part]), finding)
@@ -70,7 +77,7 @@ def _less_often(replay: Replay, share: float) -> Advice:
     return replace(advice, text=f"{text} {advice.text}") if advice else Advice(text)
 
 
-def _for_data(replay: Replay) -> Advice:
+def _for_data(replay: Replay, share: float, gains_us: Values) -> Advice:
     count, persistent = (
         trainer_words.name(replay, setting) for setting in ("num_workers", "persistent_workers")
     )
@@ -78,10 +85,32 @@ def _for_data(replay: Replay) -> Advice:
         f"Give the validation loader more `{count}`, with `{persistent}=True` so that they are "
         "not started each time, or prepare its samples once."
     )
+    advice = Advice(text)
+    if work := workers.busiest(replay.times.run.ranks, trains=False):
+        advice = _with_workers(replay, work, share, gains_us) or advice
+        advice = replace(advice, aside=worker_count.describe(work))
     if mistake := loader_advice.find_mistake(replay, "validation/data", 0, 0, {}):
-        text = f"{mistake.remedy} {text}"
-    work = workers.busiest(replay.times.run.ranks, trains=False)
-    return Advice(text, aside=worker_count.describe(work) if work else "")
+        return replace(advice, text=f"{mistake.remedy} {advice.text}")
+    return advice
+
+
+def _with_workers(
+    replay: Replay, work: LoaderWork, share: float, gains_us: Values
+) -> Advice | None:
+    """None unless the workers' pace is what validation waits for."""
+    now = pace.of_validation(replay, work, share)
+    if now is None or now.load_s / work.count < _WORKERS_PACE * (now.data_s + now.rest_s):
+        return None
+    if (best := now.best_workers()) <= work.count:
+        return Advice("More workers would find no core: prepare its samples once, and keep them.")
+    lost_s = replay.lost_s(gains_us * np.float32(share * now.saved_share(best)))
+    speedup, name = replay.speedup(lost_s) or 1.0, trainer_words.name(replay, "num_workers")
+    return Advice(
+        f"On the validation loader, `{name}={best}` makes the run {wording.faster(speedup)}. Or "
+        "prepare its samples once.",
+        trainer_words.action(replay, "num_workers", best),
+        {"num_workers": work.count, "action_speedup": speedup},
+    )
 
 
 def _for_metrics(replay: Replay, sampled: list[Sampled]) -> Advice:

@@ -81,10 +81,10 @@ def _why_no_more(now: Pace) -> str:
 def _more(replay: Replay, row: int, now: Pace, gain: str) -> str:
     if now.blocked_share >= _BLOCKED_SHARE:
         return (
-            f"loading mostly waits for a disk or the network, which needs no core: {gain}, if the "
-            "storage can serve that many. Or move the data nearer."
+            f"loading is mostly blocked, as on a disk or the network, which needs no core: {gain}, "
+            "if the storage can serve that many. Or move the data nearer."
         )
-    text = f"there are cores for more: {gain}."
+    text = f"there is CPU time for more: {gain}."
     if (
         now.load_s / now.best_workers() > now.rest_s * _LEAST_SPEEDUP
         and now.best_workers() < MOST_WORKERS

@@ -54,8 +54,8 @@ def growth(replay: Replay) -> list[Finding]:
     finding = Finding(
         cause="memory_growth",
         ranks=ranks,
-        message=message + ("" if steps_left is None else memory.runs_out(times, steps_left)),
-        aside=_limit(found, is_persistent=bool(loader.get("persistent_workers"))),
+        message=message,
+        aside=_outlook(replay, found, steps_left, bool(loader.get("persistent_workers"))),
         advice=_advice(replay, found),
         where=loader.get("where"),
         evidence={
@@ -89,10 +89,15 @@ def _growth(readings: list[tuple[int, int, int]]) -> _Growth | None:
     return _Growth(rate, bool(is_copying), max(anonymous[-1] - private[-1], 0), private[-1])
 
 
-def _limit(found: _Growth, *, is_persistent: bool) -> str:
+def _outlook(replay: Replay, found: _Growth, steps_left: float | None, persists: bool) -> str:
+    if steps_left is None:
+        return ""
     limits = [f"after {size(found.shared_bytes)} more at the most"] * found.is_copying
-    limits += ["when the epoch ends"] * (not is_persistent)
-    return f"It stops {', or '.join(limits)}." if limits else ""
+    limits += ["when the epoch ends"] * (not persists)
+    left = memory.time_left(replay.times, steps_left)
+    if limits:
+        return f"At that rate memory would last {left}, but it stops {', or '.join(limits)}."
+    return f"At that rate memory runs out in {left}."
 
 
 def _advice(replay: Replay, found: _Growth) -> Advice:

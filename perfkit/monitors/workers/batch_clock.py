@@ -7,7 +7,7 @@ import time
 from collections import deque
 from operator import add, sub
 
-from perfkit.core.thread_clocks import Schedstat
+from perfkit.core.thread_clocks import Schedstat, children_cpu_s
 
 # The CPU's clocks take 20 µs to read, so they are read around the gap between two batches only
 # this often. They then give the totals, and those gaps say how much of that was in gaps.
@@ -15,7 +15,7 @@ _READ_EVERY_S = 0.05
 # With this, a message always fits the socket.
 _MOST_LENGTHS = 500
 
-#: CPU seconds of the process and of the worker's thread, and that thread's wait for a core.
+#: CPU seconds of the process with its children, and of the worker's thread; its wait for a core.
 _Clocks = tuple[float, ...]
 
 
@@ -76,7 +76,8 @@ class BatchClock:
 
     def _read(self) -> _Clocks:
         turns = self._schedstat.read()
-        return time.process_time(), time.thread_time(), turns.queued_s if turns else 0.0
+        cpu_s = time.process_time() + children_cpu_s()
+        return cpu_s, time.thread_time(), turns.queued_s if turns else 0.0
 
     def take_lengths_s(self) -> list[float]:
         taken = (self._lengths_s.popleft() for _ in range(len(self._lengths_s)))

@@ -34,8 +34,6 @@ _JITTER = 0.5
 _SEND_EVERY_S = 0.7
 # With these, a message always fits the socket.
 _MOST_SAMPLES, _DEEPEST = 50, 60
-# A wake comes when the GIL is let go, so a sample needs some distance from it.
-_LEAST_SLEEP_S = 0.002
 _STOP_WITHIN_S = 0.1
 # Their places among the arguments of torch's worker loop, and of torchdata's.
 _INDEX_QUEUE, _NUM_WORKERS = 2, 11
@@ -163,18 +161,21 @@ class Probe:
             self._fail(error)
 
     def _sample_and_send(self) -> None:
-        sleep, uneven = switch_interval.PunctualSleep(), random.Random()
+        sleep, uneven = switch_interval.PunctualSleep(_is_handing_over), random.Random()
         sampled_s = sent_s = time.perf_counter()
         while self._is_on:
             period_s = self._period_s() * uneven.uniform(1 - _JITTER, 1 + _JITTER)
-            if self._running.acquire(True, period_s):
+            due_s = time.perf_counter() + period_s
+            sleep.rest()
+            if self._running.acquire(True, period_s - switch_interval.LEAD_S):
                 self._send()
                 return
             batch, taken = self._clock.batch, []
             if batch:
                 batches = map(attrgetter("batch"), [self._clock])
                 moment: Iterator[Any] = chain(batches, locations.snapshot(self._worker))
-                batch, *taken = sleep(_LEAST_SLEEP_S, self._worker, moment)
+                sleep_s = sleep.seconds_for(due_s - time.perf_counter())
+                batch, *taken = sleep(sleep_s, self._worker, moment) if sleep_s else moment
             now_s = time.perf_counter()
             if batch:
                 stack = list(locations.within(taken, frozenset()))
@@ -209,6 +210,11 @@ class Probe:
         code = Queue._feed.__code__  # type: ignore[attr-defined]
         stack = self._names.of([(code, 0, code.co_firstlineno)])
         return [Sample(stack, _HANDING_OVER, self._handing_over_s - before_s, 0.0)]
+
+
+def _is_handing_over(thread: threading.Thread) -> bool:
+    """multiprocessing's own threads move with every batch, but are no work of the job's."""
+    return thread.name == _FEEDER or thread.name.endswith("(_serve)")
 
 
 def _part(stack: list[Position]) -> str:

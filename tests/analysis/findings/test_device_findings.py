@@ -44,7 +44,13 @@ def inspected(tflop, dtype, recomputed=0.0):
     flops = {"linear_flops": tflop * 1e12, "attention_flops": 0}
     size = {"size": 8, "squares": 8}
     of_batch = {**size, **flops, "dtype": dtype, "spans_devices": False}
-    workload = {"kind": "workload", "first_step": 0, "n": 0, "facts": {}, "usual": size}
+    workload = {
+        "kind": "workload",
+        "first_step": 0,
+        "n": 100,
+        "facts": {"described": 0},
+        "usual": size,
+    }
     line = {"kind": "inspection", "step": 7, "operators": 9_000, **flops, "flops_by_dtype": {}}
     return workload | {"inspected": of_batch}, line | {
         "recomputed_flops": recomputed * tflop * 1e12

@@ -3,8 +3,11 @@
 import ctypes
 import gc
 import json
+import multiprocessing
 import os
+import subprocess
 import threading
+import time
 import zipfile
 import zlib
 
@@ -158,6 +161,35 @@ def test_blocked_loading_gets_more_workers_than_there_are_cores(tmp_path):
         assert 1.5 < top(found)["evidence"]["action_speedup"] < top(found)["speedup"]
 
 
+class Locked(Planted):
+    lock = multiprocessing.Lock()
+
+    def read(self):
+        with self.lock:
+            time.sleep(0.015)
+
+
+class Converted(Planted):
+    def read(self):
+        subprocess.run(["sh", "-c", "i=0; while [ $i -lt 20000 ]; do i=$((i+1)); done"], check=True)
+
+
+@on_a_quiet_try
+def test_a_shared_lock_or_a_busy_child_is_not_taken_for_slow_storage(tmp_path):
+    locked = findings(tmp_path / "a", DataLoader(Locked(160), 4, num_workers=3))
+    converted = findings(tmp_path / "b", DataLoader(Converted(60), 4, num_workers=1))
+    with measured_times():
+        assert (top(locked)["evidence"].get("mistake"), top(locked)["action"]) == ("lock", None)
+        assert top(converted)["evidence"]["blocked_share"] < 0.5
+
+
+@on_a_quiet_try
+def test_taking_a_ready_batch_is_no_finding_even_in_a_short_step(tmp_path):
+    found = findings(tmp_path, DataLoader(Planted(1_200), 4, num_workers=2), Anything(0.002))
+    with measured_times():
+        assert "data" not in causes(found)
+
+
 @on_a_quiet_try
 def test_a_slow_shard_is_named(tmp_path):
     loader = DataLoader(Shards(48, [0.004, 0.025, 0.004]), 4, num_workers=3)
@@ -198,7 +230,7 @@ def test_three_processes_on_one_core(tmp_path, monkeypatch):
     assert "threads" not in causes(mended)
     with measured_times():
         assert top(slow)["cause"] == "threads"
-        assert "and 2 loader workers compete for the 1 core" in top(slow)["message"]
+        assert "2 loader workers and training compete for the 1 core" in top(slow)["message"]
         assert top(slow)["action"] == {
             "setting": "--cpus-per-task",
             "value": min(3, os.cpu_count()),
@@ -239,7 +271,7 @@ def test_growth_in_a_worker(tmp_path, kind):
         evidence = top(growth)["evidence"]
         assert (evidence["place"], evidence["is_copying"]) == ("worker", kind == "objects")
         assert evidence["bytes_a_step"] == pytest.approx(500 * Annotated.WIDTH, rel=0.25)
-        assert "runs out in" in top(growth)["message"]
+        assert "At that rate memory would last" in top(growth)["message"]
         assert report["workers"]["private_bytes"] > 100e6
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.analysis.findings.synthetic import BASE_US, causes, load, loader, only
+from tests.analysis.findings.synthetic import BASE_US, causes, load, loader, on, only
 
 STEPS = 100
 
@@ -66,8 +66,7 @@ def test_workers_on_too_few_of_a_large_hosts_cores(report, limits, action, words
     finding = only(on_gpu(report, 300_000, lines, **{"cores": 96, "host_cores": 96, **limits}))
     assert finding["cause"] == "threads"
     assert (
-        f"10 loader workers compete for the 2 cores that {words}, of the host's 96"
-        in finding["message"]
+        f"and training compete for the 2 cores that {words}, of the host's 96" in finding["message"]
     )
     assert finding["action"] == (action and dict(zip(("setting", "value"), action, strict=True)))
     assert finding["speedup"] == pytest.approx(4, rel=0.02)
@@ -125,6 +124,20 @@ def test_the_gil_is_priced_by_the_steps_in_which_the_thread_ran(report):
     finding = only(found)
     assert (finding["cause"], finding["ranks"]) == ("gil", [1])
     assert (finding["where"], finding["lost_s"]) == ("train.py:9 in save", pytest.approx(2.0))
+
+
+def test_of_two_busy_threads_the_one_that_needs_the_gil_is_named(report):
+    line = gil_line(0, 99, 0.5)
+    line["threads"].insert(0, ["upload", "train.py:3 in upload", "zlib.compress", 30, 25])
+    assert only(report(lines=[line]))["evidence"]["thread"] == "saver"
+
+
+def test_a_slow_validation_loader_gets_its_number_of_workers(report):
+    at_times = {"validation/data": on(1_800_000, steps=[19, 39, 59, 79, 99])}
+    at_times["validation/model"] = on(200_000, steps=[19, 39, 59, 79, 99])
+    finding = only(report(at_times, lines=[workers_line(1, 0.1, 0.05) | {"trains": False}]))
+    assert finding["action"] == {"setting": "num_workers", "value": 10}
+    assert 1.7 < finding["evidence"]["action_speedup"] < finding["speedup"]
 
 
 def test_a_thread_that_is_always_busy_is_priced_by_the_measured_wait(report):

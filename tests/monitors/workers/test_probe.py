@@ -162,3 +162,25 @@ def test_a_worker_that_outlives_the_run_is_left_alone(tmp_path):
     deadline_s = time.monotonic() + 20
     while list(kept[0])[-1].any():
         assert time.monotonic() < deadline_s
+
+
+class Bursts(Planted):
+    """Python that lets go of the GIL so briefly that a thread which waits for it never gets it."""
+
+    def __getitem__(self, index):
+        self.in_python()
+        return torch.zeros(3)
+
+    def in_python(self):
+        return [number * number for number in range(25_000)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@on_a_quiet_try
+def test_samples_do_not_lean_towards_calls_that_release_the_gil(tmp_path, workers):
+    report = train(tmp_path, DataLoader(Bursts(2_400), 16, num_workers=workers), Model())[2]
+    in_data = [row for row in report["hot_lines"] if row["phase"] == "data"]
+    line = line_in(Bursts.in_python).partition(" ")[0]
+    in_python_s = sum(row["seconds"] for row in in_data if row["where"].startswith(line))
+    with measured_times():
+        assert in_python_s > 0.7 * sum(row["seconds"] for row in in_data)
