@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.inspection.recorded import flops, recorded
+
+# A machine with a GPU may not have it.
+transformers = pytest.importorskip("transformers")
 
 # As many tokens as the width, so that shapes alone cannot tell a product from its gradients.
 BATCH, LENGTH, WIDTH, INNER, LAYERS, HEADS, WORDS, RANK = 2, 16, 32, 48, 2, 4, 40, 4
@@ -55,6 +56,7 @@ def llama_with_lora(checkpointed=False):
     full = llama()
     if checkpointed:
         full.model.enable_input_require_grads()
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=RANK, target_modules=["q_proj", "v_proj"])
     adapters = RANK * (2 * WIDTH + WIDTH + WIDTH // 2)
     linear = full.linear * 2 // 3 + 6 * TOKENS * LAYERS * adapters

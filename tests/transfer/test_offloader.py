@@ -2,12 +2,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from perfkit.core.errors import PerfKitWarning
 from perfkit.transfer.offloader import Offloader
 from tests.rigs.race_checker import RaceChecker
+
+# A machine with a GPU may not have it.
+hypothesis = pytest.importorskip("hypothesis")
+given, settings, st = hypothesis.given, hypothesis.settings, hypothesis.strategies
 
 DTYPES = sorted(
     {d for d in vars(torch).values() if isinstance(d, torch.dtype) and ".q" not in str(d)}, key=str
