@@ -46,7 +46,8 @@ class SetupMonitor(Monitor):
     def prepare(self) -> None:
         self._context.write(_of_models(self._context.models))
         self._write_switches()
-        if self._context.recorder.workload.traits.spans_devices:
+        recorder = self._context.recorder
+        if recorder.on_accelerator and recorder.workload.traits.spans_devices:
             self._context.note(
                 "The model is spread over several devices in this process, and only "
                 f"{self._context.device.torch_device} is timed. It may idle while others work."

@@ -149,7 +149,7 @@ class Settings(_Block):
     inspect: Flag = Field(
         default=True,
         description="Look at the operators of one steady micro-batch: their number, FLOPs and "
-        "dtypes, and the heaviest modules.",
+        "dtypes, and the heaviest modules. On an accelerator, also look for syncs in one step.",
     )
     peak_tflops: Annotated[Positive | None, BeforeValidator(values.optional_number)] = Field(
         default=None,

@@ -308,6 +308,19 @@ def looking_for_syncs_changes_nothing_and_adds_none(sim, folder, trainer):
 for _trainer in TRAINERS:
     add(looking_for_syncs_changes_nothing_and_adds_none, _trainer)
 
+
+@checks.add
+def a_model_on_several_devices_gets_a_note(sim):
+    def model():
+        net = Net(id, tuple)
+        net.replicas = nn.DataParallel(nn.Identity())
+        return net
+
+    with tempfile.TemporaryDirectory() as folder:
+        notes = Job(model, "npu", steps=3).run("accelerate", Path(folder))["notes"]
+    assert "only npu:0 is timed" in " ".join(notes)
+
+
 test_on_the_device = pytest.mark.timeout(900)(checks.as_test())
 
 if __name__ == "__main__":
