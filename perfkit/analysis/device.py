@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from perfkit.analysis import sync_replay
 from perfkit.analysis.device_type import DeviceUse, IdleShare, Sync
 from perfkit.analysis.step_times import StepTimes
 from perfkit.core import device_gauges as gauges
@@ -19,7 +20,6 @@ from perfkit.core.gauge import Gauge
 from perfkit.core.phases import FED_PREFIX, HAS_LAG
 from perfkit.runs.lines import SensorsLine
 from perfkit.runs.record import RankRecord, Values
-from perfkit.runs.syncs_line import SyncsLine
 
 _LAUNCH_NOTHING = ("data", "gc")
 # A loader that leaves the device behind for this much of its time does launch kernels.
@@ -105,8 +105,9 @@ def describe(times: StepTimes) -> DeviceUse | None:
     }
     energies = [series.values[-1] for r in records if (series := r.gauges.get(gauges.ENERGY.name))]
     sensors = records[0].last(SensorsLine)
+    idle = _narrowed(times, by_phase) if by_phase else None
     return {
-        "idle_share": _narrowed(times, by_phase) if by_phase else None,
+        "idle_share": idle,
         "idle_by_phase": {
             p: s for p, s in (by_phase or {}).items() if s["high"] >= _LEAST_SHOWN_SHARE
         },
@@ -117,7 +118,7 @@ def describe(times: StepTimes) -> DeviceUse | None:
         "throttled_share": throttled or None,
         "power_watts": power_watts,
         "energy_joules": float(sum(energies)) if len(energies) == times.run.world_size else None,
-        "syncs": _syncs(records[0]),
+        "syncs": _syncs(records[0], idle["high"] if idle else 1),
     }
 
 
@@ -145,8 +146,8 @@ def _narrowed(times: StepTimes, by_phase: dict[str, IdleShare]) -> IdleShare:
     return {"low": low, "high": high}
 
 
-def _syncs(record: RankRecord) -> list[Sync] | None:
-    if (line := record.last(SyncsLine)) is None:
+def _syncs(record: RankRecord, most_idle: float) -> list[Sync] | None:
+    if (line := sync_replay.confirmed(record)) is None:
         return None
     return [
         {
@@ -156,7 +157,7 @@ def _syncs(record: RankRecord) -> list[Sync] | None:
             "setting": row["setting"],
             "count": row["count"],
             "wait_ms": 1e3 * row["wait_s"],
-            "saved_share": row["saved_share"],
+            "saved_share": min(row["saved_share"], most_idle),
         }
         for row in line["rows"]
     ]

@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 from perfkit.analysis.stacks import Stack
 from perfkit.core.locations import LIBRARY, USER, Frame
+from perfkit.runs.record import RankRecord
 from perfkit.runs.syncs_line import (
     BLOCKING_COPY,
-    OPERATOR,
+    READ,
+    SYNCHRONIZE,
     UNPINNED_COPY,
     SyncRow,
     SyncsLine,
@@ -29,7 +31,8 @@ _NOISE_S = 30e-6
 _LEAST_LAG_S, _LATE_S, _LATE_SHARE = 0.5e-3, 0.8e-3, 0.1
 # Tracing a line costs at most this, and recording an event as much as this many lines.
 _MOST_S_A_LINE, _LINES_AN_EVENT = 10e-6, 20
-_BISECTIONS = 12
+_BEHIND_SHARE = 0.02
+_BISECTIONS, _LEAST_FACTOR = 12, 0.3
 # One of these that takes this much of a step is a finding of its own, and no fault of a sync.
 _OVERHEADS, _OVERHEAD_SHARE, _FEW_SYNCS = ("data", "logging", "callbacks", "checkpoint"), 0.08, 2
 _TRAINERS_LOOPS = ("_run_epoch", "_inner_training_loop")
@@ -73,8 +76,17 @@ def describe(step: int, stretches: Sequence[Stretch], usual_s: float) -> SyncsLi
     """`usual_s` is the length of a step that is not traced."""
     tasks = _tasks(stretches)
     counts = Counter(task.sync for task in tasks if task.sync)
+    line = SyncsLine(
+        kind="syncs",
+        step=step,
+        slowdown=round(sum(each.host_s for each in stretches) / usual_s, 2),
+        busy_share=round(sum(task.work_s for task in tasks) / usual_s, 3),
+        rows=[],
+        saved_share=0,
+        phases=[],
+    )
     if not counts:
-        return SyncsLine(kind="syncs", step=step, rows=[], saved_share=0, phases=[])
+        return line
     tasks = _untraced(tasks, usual_s)
     whole_s, waits_s = _replay(tasks, ())
     tasks = _without_overheads(tasks, whole_s)
@@ -99,10 +111,22 @@ def describe(step: int, stretches: Sequence[Stretch], usual_s: float) -> SyncsLi
         for sync in syncs
     ]
     rows.sort(key=lambda row: (not row["is_needed"], -round(row["saved_share"], 2), -row["wait_s"]))
-    phases = list(dict.fromkeys(task.phase for task in tasks if task.host_s))
-    return SyncsLine(
-        kind="syncs", step=step, rows=rows, saved_share=saved_share(needed), phases=phases
-    )
+    line["rows"], line["saved_share"] = rows, saved_share(needed)
+    line["phases"] = list(dict.fromkeys(task.phase for task in tasks if task.host_s))
+    return line
+
+
+def confirmed(record: RankRecord) -> SyncsLine | None:
+    """That of the least disturbed step, with only the syncs that every probed step had."""
+    if not (lines := record.lines_of(SyncsLine)):
+        return None
+    line = min(lines, key=lambda each: each["slowdown"])
+    everywhere = set.intersection(*({row["where"] for row in each["rows"]} for each in lines))
+    if any(row["is_needed"] and row["where"] not in everywhere for row in line["rows"]):
+        line = min(lines, key=lambda each: len(each["rows"]))  # The saving is that of a rare step.
+    result = line.copy()
+    result["rows"] = [row for row in line["rows"] if row["where"] in everywhere]
+    return result
 
 
 def _tasks(stretches: Sequence[Stretch]) -> list[_Task]:
@@ -116,6 +140,13 @@ def _tasks(stretches: Sequence[Stretch]) -> list[_Task]:
         work_s = max(closing_s - max(opening_s - each.host_s, 0), 0)
         work_s *= opening_s > each.host_s or work_s > _NOISE_S
         lines, own_s = each.lines + _LINES_AN_EVENT, max(each.host_s - each.ours_s, 0)
+        if each.phase == "backward" and not each.site and _fell_behind(each, closing_s):
+            # No line of backward is seen. A device that ends it behind had work all through it.
+            tasks.append(
+                _Task(0, max(each.device_s - each.host_s + own_s, 0), 0, 0, each.phase, None)
+            )
+            tasks.append(_Task(own_s, 0, 0, lines, each.phase, None))
+            continue
         if not (each.site and _waited(each, each.site, opening_s)):
             tasks.append(_Task(own_s, work_s, 0, lines, each.phase, None))
             continue
@@ -129,9 +160,15 @@ def _tasks(stretches: Sequence[Stretch]) -> list[_Task]:
     return tasks
 
 
+def _fell_behind(stretch: Stretch, closing_s: float) -> bool:
+    is_long = stretch.host_s - stretch.ours_s > _LEAST_LAG_S
+    return is_long and closing_s > max(_LEAST_LAG_S, _BEHIND_SHARE * stretch.host_s)
+
+
 def _waited(stretch: Stretch, site: Site, lag_s: float) -> bool:
-    if site.kind not in (OPERATOR, UNPINNED_COPY):
-        # Another stream's `synchronize` need not wait for this one.
+    if site.kind in (READ, BLOCKING_COPY):
+        return True
+    if site.kind == SYNCHRONIZE:  # Another stream's need not wait for this one.
         return stretch.host_s >= lag_s - max(_LATE_S, _LATE_SHARE * lag_s)
     late_s = stretch.host_s - lag_s
     most_s = float("inf") if site.kind == UNPINNED_COPY else _LATE_S + _LATE_SHARE * lag_s
@@ -185,25 +222,26 @@ def _replay(tasks: Sequence[_Task], removed: Collection[_Sync]) -> tuple[float, 
 
 
 def _untraced(tasks: list[_Task], usual_s: float) -> list[_Task]:
-    """Each traced line is taken to cost whatever brings the step down to its usual length."""
+    """Each traced line is taken to cost whatever brings the step down to its usual length.
 
-    def with_cost(line_s: float) -> list[_Task]:
+    If that is not enough, something else slowed the host, and all its times are scaled down.
+    """
+
+    def shortened(by: float) -> list[_Task]:
+        line_s, factor = _MOST_S_A_LINE * min(by, 1), min(2 - by, 1)
         return [
             task._replace(
-                host_s=max(task.host_s - line_s * task.lines, 0),
-                latency_s=max(task.latency_s - line_s * task.lines, 0),
+                host_s=factor * max(task.host_s - line_s * task.lines, 0),
+                latency_s=factor * max(task.latency_s - line_s * task.lines, 0),
             )
             for task in tasks
         ]
 
-    low_s, high_s = 0.0, _MOST_S_A_LINE
+    low, high = 0.0, 2 - _LEAST_FACTOR
     for _ in range(_BISECTIONS):
-        middle_s = (low_s + high_s) / 2
-        if _step_s(with_cost(middle_s), ()) > usual_s:
-            low_s = middle_s
-        else:
-            high_s = middle_s
-    return with_cost(low_s)
+        middle = (low + high) / 2
+        low, high = (middle, high) if _step_s(shortened(middle), ()) > usual_s else (low, middle)
+    return shortened(low)
 
 
 def _without_overheads(tasks: list[_Task], step_s: float) -> list[_Task]:

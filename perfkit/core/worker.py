@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 
+from perfkit.core import address_space
 from perfkit.core.guard import Guard
 
 
@@ -40,6 +41,7 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name=f"perfkit {task.name}", daemon=True)
 
     def start(self) -> None:
+        address_space.spare()
         self._thread.start()
 
     def wake(self) -> None:

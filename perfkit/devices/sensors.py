@@ -37,6 +37,7 @@ def open_sensors(device: Device) -> Sensors:
     names = {
         "utilisation": "utilization",
         "clock_mhz": "clock_rate",
+        # On ROCm torch passes on amdsmi's watts, though its documentation says milliwatts.
         "power_watts": "power_draw",
         "memory_bytes": "device_memory_used",
     }
@@ -45,8 +46,6 @@ def open_sensors(device: Device) -> Sensors:
         for name, theirs in names.items()
         if (function := getattr(device.module, theirs, None))
     }
-    if device.kind == "cuda" and (milliwatts := readers.get("power_watts")):
-        readers["power_watts"] = lambda: milliwatts() / 1e3
     if not readers:
         raise NoSensors(f"torch offers no readings of a device of the kind {device.kind}")
     return Sensors(readers)

@@ -18,6 +18,7 @@ from perfkit.recording.recorder import LEDGER
 from perfkit.session import current
 from perfkit.session.session import Session
 from perfkit.settings import Settings
+from perfkit.startup import silence
 
 _RECORDING = "recording"
 
@@ -45,6 +46,7 @@ class Training:
             job = Guard().run(_RECORDING, describe_job)
             if job is None or not current.make_way():
                 return None
+            silence.cancel()  # Should this fail, its own warning says why.
             session = Guard().run(_RECORDING, Session, settings, job, clock_ns)
             if session is None:
                 return None

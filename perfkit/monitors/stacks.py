@@ -69,7 +69,9 @@ class Sampler:
         moment = chain(map(attrgetter("timeline"), [ledger]), starmap(ledger.clock_ns, [()]))
         timeline, now_ns, *taken = read(chain(moment, locations.snapshot(ledger.thread)))
         stands_for_s, self._sampled_ns = (now_ns - self._sampled_ns) / 1e9, now_ns
-        if ledger.thread is not None and len(self._samples) < _MOST_SAMPLES:
+        # A run that lasts until exit ends at its last boundary, before Python joins its threads.
+        is_exiting = bool(taken) and taken[-1][1][0].co_name == "_shutdown"
+        if ledger.thread is not None and not is_exiting and len(self._samples) < _MOST_SAMPLES:
             compiling = self._progress.is_compiling
             stack = list(locations.within(taken, self._callers))
             stack = _outside_dynamo(stack) if compiling else stack

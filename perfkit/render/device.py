@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from perfkit.analysis.device_type import DeviceUse, IdleShare
 from perfkit.analysis.words import figure, prefixed
 
 _MOST_SYNCS = 2
+# Bounds that are further apart than this say nothing.
+_WIDEST_SHOWN = 0.9
 _LEAST_THROTTLED_SHARE = 0.05
 
 
@@ -16,8 +20,8 @@ def between(share: IdleShare) -> str:
 
 def describe(device: DeviceUse) -> str:
     parts = []
-    if device["idle_share"]:
-        parts.append(f"idle {between(device['idle_share'])} of the time")
+    if (idle := device["idle_share"]) and idle["high"] - idle["low"] < _WIDEST_SHOWN:
+        parts.append(f"idle {between(idle)} of the time")
     if device["utilisation"] is not None:
         parts.append(f"{device['utilisation']:.0%} utilised")
     if device["clock_mhz"]:
@@ -40,6 +44,9 @@ def describe_syncs(device: DeviceUse) -> str:
     """Empty if they were not looked for."""
     if not (syncs := device["syncs"]):
         return "" if syncs is None else "none"
-    named = [f"{each['count']:,} at {each['where']}" for each in syncs[:_MOST_SYNCS]]
-    rest = sum(each["count"] for each in syncs[_MOST_SYNCS:])
-    return ", ".join([*named, *[f"{rest:,} elsewhere"] * bool(rest)]) + ", in each step"
+    counts: Counter[str] = Counter()
+    for each in syncs:
+        counts[each["where"] + f" ({each['setting']})" * bool(each["setting"])] += each["count"]
+    named = [f"{count:,} at {where}" for where, count in list(counts.items())[:_MOST_SYNCS]]
+    rest = sum(list(counts.values())[_MOST_SYNCS:])
+    return ", ".join([*named, *[f"{rest:,} elsewhere"] * bool(rest)]) + ", in a step"

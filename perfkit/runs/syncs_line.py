@@ -29,6 +29,10 @@ class SyncRow(TypedDict):
 class SyncsLine(TypedDict):
     kind: Literal["syncs"]
     step: Count
+    #: How many times longer than a usual one the step was.
+    slowdown: Amount
+    #: The share of a usual step for which the device was seen to have work.
+    busy_share: Amount
     #: The costliest first.
     rows: list[SyncRow]
     #: The share of a step that removing the needed lines would save.

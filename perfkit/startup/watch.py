@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perfkit import api
-from perfkit.core import locations
+from perfkit.core import address_space, locations
 from perfkit.core.guard import Guard
 from perfkit.startup import silence
 from perfkit.startup.places import Place
@@ -71,6 +71,7 @@ def set_hang_after(seconds: float) -> None:
 def _start(earlier_s: Mapping[Place, float], hang_after_s: float) -> None:
     global _sampler
     _sampler = StartupSampler(lambda: _covers_process or is_claimed(), hang_after_s, earlier_s)
+    address_space.spare()
     _sampler.start()
     atexit.register(stop)
 

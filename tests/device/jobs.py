@@ -16,7 +16,7 @@ from perfkit.runs.reader import read_run
 
 BATCH_SIZE = 4
 #: From here on, the steps are after warm-up, the inspection and the search for syncs.
-STEADY_FROM = 17
+STEADY_FROM = 18
 
 
 @dataclass

@@ -87,10 +87,10 @@ def test_without_nvml_there_is_a_note_and_the_hosts_cpu(monkeypatch, trouble, re
     assert (list(gauges), lines, driver.users) == (["utilisation/host_cpu"], [], 0)
 
 
-@pytest.mark.parametrize(("kind", "power"), [("xpu", 300), ("cuda", 300_000)])
-def test_other_devices_give_what_torch_offers(monkeypatch, kind, power):
+@pytest.mark.parametrize("kind", ["xpu", "npu", "cuda"])
+def test_other_devices_give_what_torch_offers(monkeypatch, kind):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    device = device_of(kind, utilization=lambda index: 40 + index, power_draw=lambda _: power)
+    device = device_of(kind, utilization=lambda index: 40 + index, power_draw=lambda _: 300)
     gauges, notes, (line,) = watch(device)
     assert (gauges["utilisation/device"], gauges["power_watts"], notes) == (41, 300, [])
     assert not line["counts_kernel_time"]

@@ -1,7 +1,12 @@
 """Is the device busy? On the simulated one, whose busy time is known."""
 
+import contextlib
 import inspect
+import itertools
+import os
+import sys
 import tempfile
+import threading
 import time
 import warnings
 from functools import partial
@@ -239,6 +244,86 @@ def syncs_that_leave_the_device_busy_are_listed_and_not_blamed(sim, folder, trai
 
 
 add(syncs_that_leave_the_device_busy_are_listed_and_not_blamed, "accelerate")
+
+
+def a_busy_backward_that_the_host_only_just_outruns_is_not_priced_as_idle(sim, folder, trainer):
+    def launch_slowly(*_):
+        for _ in range(10):
+            sim.kernel(0.004)
+            time.sleep(0.0025)
+
+    def backward():
+        with untraced():
+            launch_slowly()
+
+    report = record(sim, job_of(launch_slowly, backward, waits={"non_blocking"}), trainer, folder)
+    assert [each["setting"] for each in report["device"]["syncs"]] == ["non_blocking"]
+    with measured_times():
+        assert causes(report) == [], report["findings"]
+
+
+@contextlib.contextmanager
+def untraced():
+    """As backward's C++ is."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    yield
+    sys.settrace(tracer)
+
+
+def a_sync_on_autograds_thread_is_seen_and_a_busy_device_is_not_blamed(sim, folder, trainer):
+    sim.backward_on_thread = True
+
+    def backward():
+        sim.kernel(0.15)
+        read(torch.ones(1, device="npu"))
+
+    report = record(sim, job_of(id, backward, steps=22), trainer, folder)
+    found = [(each["where"], each["phase"]) for each in report["device"]["syncs"]]
+    assert found == [(line_of(read), "backward")]
+    with measured_times():
+        assert causes(report) == [], report["findings"]
+
+
+def syncs_of_every_seventh_step_are_not_taken_for_those_of_each(sim, folder, trainer):
+    steps = itertools.count()
+
+    def forward(hidden):
+        reads = next(steps) % 7 == 6
+        for _ in range(6):
+            sim.kernel(0.004)
+            read(hidden) if reads else None
+            time.sleep(0.003)
+
+    report = record(sim, job_of(forward, lambda: sim.kernel(0.002)), trainer, folder)
+    with measured_times():
+        assert (report["device"]["syncs"], "sync" in causes(report)) == ([], False)
+
+
+def a_fork_from_another_thread_leaves_no_trace_function(sim, folder, trainer):
+    def fork():
+        if not (pid := os.fork()):
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    def forward(_):
+        if sys.gettrace() and next(traced) == 1:  # The first is the inspection.
+            (thread := threading.Thread(target=fork)).start()
+            thread.join()
+
+    traced = itertools.count()
+    report = record(sim, job_of(forward, tuple, steps=16), trainer, folder)
+    assert "Syncs were not looked for, since the process forked." in report["notes"]
+    assert sys.gettrace() is None
+
+
+for _check in (
+    a_busy_backward_that_the_host_only_just_outruns_is_not_priced_as_idle,
+    a_sync_on_autograds_thread_is_seen_and_a_busy_device_is_not_blamed,
+    syncs_of_every_seventh_step_are_not_taken_for_those_of_each,
+    a_fork_from_another_thread_leaves_no_trace_function,
+):
+    add(_check, "accelerate")
 
 
 def a_trainers_own_sync_is_put_down_to_its_setting(sim, folder, trainer, setting):

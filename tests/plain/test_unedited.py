@@ -1,6 +1,7 @@
 """PERFKIT on scripts that use no framework and know nothing of perfkit."""
 
 import json
+import sys
 
 import pytest
 
@@ -111,3 +112,55 @@ def test_each_trial_with_a_model_of_its_own_is_a_run(tmp_path):
     run_python("-c", TRIALS, cwd=tmp_path, env={"PERFKIT": "{dir: runs}"})
     steps = [perfkit.read_report(tmp_path / "runs", attempt)["steps"] for attempt in (1, 2, 3)]
     assert steps == [30, 40, 50]
+
+
+SEVERAL_MODELS = """
+import copy, sys, torch
+from torch import nn
+
+def train(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in torch.utils.data.DataLoader(torch.randn(50, 4), 2):
+        model(batch).mean().backward()
+        optimizer.step()
+    return model
+
+if sys.argv[1] == "sweep":
+    for width in (1, 2, 3):
+        last = train(nn.Linear(4, width))
+else:
+    shared = nn.Linear(4, 1)
+    for client in range(3):
+        shared.load_state_dict(train(copy.deepcopy(shared)).state_dict())
+"""
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("sweep", [25, 25, 25]), ("federated", [75])])
+def test_each_trial_of_a_sweep_is_a_run_and_copies_of_one_model_are_not(tmp_path, kind, steps):
+    run_python("-c", SEVERAL_MODELS, kind, env={"PERFKIT": "{dir: run}"}, cwd=tmp_path)
+    attempts = perfkit.read_report(tmp_path / "run")["attempts"]
+    assert [perfkit.read_report(tmp_path / "run", n)["steps"] for n in attempts] == steps
+
+
+UNDER_A_LIMIT = """
+import resource, psutil
+resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
+import torch, torch._dynamo
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for batch in torch.utils.data.DataLoader(torch.randn(10, 4), 2):
+    model(batch).mean().backward()
+    optimizer.step()
+print("addresses", psutil.Process().memory_info().vms)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
+def test_under_a_limit_on_addresses_our_threads_take_few(tmp_path):
+    off, on = (
+        run_python("-c", UNDER_A_LIMIT, env={"PERFKIT": setting}, cwd=tmp_path).stdout
+        for setting in (0, 1)
+    )
+    off_bytes, on_bytes = (int(out.split("addresses ")[1].split()[0]) for out in (off, on))
+    assert on_bytes - off_bytes < 200e6

@@ -188,7 +188,7 @@ def _smaller_batch(record: RankRecord, line: OutOfMemoryLine, held: dict[str, fl
     )
     if not shape or line["phase"] in ("data", "checkpoint") or (has_fitted and asked > 2 * room):
         earlier = "Earlier steps fitted with such a batch. " * has_fitted
-        return Advice(f"{short}{earlier}What this line makes would fit at {size(free)} or less.")
+        return Advice(f"{short}{earlier}Only {size(free)} was free for what this line makes.")
     if (most := min(int(shape[0] * room / needed), shape[0] - 1)) < 1:
         return Advice(
             f"{short}Not even one sample fits. Use shorter or smaller samples, activation "
@@ -197,7 +197,7 @@ def _smaller_batch(record: RankRecord, line: OutOfMemoryLine, held: dict[str, fl
     # The step had not reached its peak, so the advice leaves room.
     advised = max(most // 2, 1) if line["phase"] != "backward" else most
     advised = 1 << advised.bit_length() - 1
-    text = f"{short}A batch of at most {most} gets past this line. Try {advised}"
+    text = f"{short}A batch of more than {most} cannot get past this line. Try {advised}"
     if line["phase"] == "validation":
         return Advice(f"{text} in validation, and keep no outputs on the {line['place']}.")
     setting = record.header.get("setting_names", {}).get("batch_size") or "batch_size"

@@ -133,9 +133,8 @@ class Replay:
     def _inspecting_s(self) -> float:
         """What the inspected steps took beyond a usual one. That is our cost, and not the job's."""
         times, record = self.times, self.times.run.ranks[0]
-        steps = [
-            line["step"] for line in (record.last(InspectionLine), record.last(SyncsLine)) if line
-        ]
+        steps = [line["step"] for line in record.lines_of(InspectionLine)]
+        steps += [line["step"] for line in record.lines_of(SyncsLine)]
         lengths_us = times.step_us[0]
         inspected_us = lengths_us[np.isin(times.steps, steps) & ~times.steady]
         return float(np.maximum(inspected_us - np.median(lengths_us[times.steady]), 0).sum()) / 1e6

@@ -18,6 +18,7 @@ _LEAST_S, _LEAST_SHARE = 1.0, 0.05
 _PREEMPTIONS = ("SIGTERMException", "SystemExit", "SignalException")
 # The loss is flat around the best interval: within this ratio of it, it is at most 8% more.
 _NEAR_ENOUGH = 1.5
+_UNRECORDED = "A kill loses the record's last steps, so some downtime may be repeated steps too."
 
 
 def find(job: list[Attempt]) -> list[Finding]:
@@ -44,6 +45,7 @@ def find(job: list[Attempt]) -> list[Finding]:
         ranks=[],
         message=f"the job was interrupted {times}, and lost {share:.0%} of its time: "
         + listed(costs),
+        aside=_UNRECORDED * any(before.record.status == "incomplete" for before, _ in breaks),
         advice=_advice(job, len(breaks)),
         evidence={"restarts": len(breaks), "repeated_steps": repeated, "share": share},
         lost_s=lost_s,

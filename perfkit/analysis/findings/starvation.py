@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfkit.analysis import device, hot_lines, model, setup
+from perfkit.analysis import device, hot_lines, model, setup, sync_replay
 from perfkit.analysis.findings import lines, trainer_words
 from perfkit.analysis.findings.finding import Advice, Finding
 from perfkit.analysis.findings.limits import COMPUTE
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.words import duration, listed, size
 from perfkit.runs.record import RankRecord, Values
-from perfkit.runs.syncs_line import SyncsLine
 
 _LAUNCHING = (*COMPUTE, "optimizer")
 # A device that keeps up is behind by its last kernel or two when a pass ends.
@@ -25,7 +24,8 @@ _EXACT_FOR_US, _LEAST_EXACT_STEPS = 10e6, 3
 _LEAST_COMPUTE_SHARE = 0.5
 # A host that waits for the device this much is not what holds it up.
 _MOST_WAITING_SHARE = 0.1
-_BUSY_UTILISATION, _LEAST_GAIN = 0.8, 0.15
+# The search for syncs sees only a part of the device's work.
+_BUSY_UTILISATION, _SEEN_BUSY_SHARE, _LEAST_GAIN = 0.8, 0.6, 0.15
 # From Microsoft's study of 400 jobs with low GPU use (ICSE 2024).
 _LOW_SHARE = 0.5
 # The advised batch leaves room for fragments and longer inputs. Far beyond the present one, the
@@ -59,7 +59,7 @@ def launch_bound(replay: Replay) -> list[Finding]:
     if not (device.has_lag(times) and set(COMPUTE) <= set(replay.work_us)):
         return []
     busy = device.utilisation(times, of_kernel_time=True)
-    if (busy or 0) >= _BUSY_UTILISATION or not _never_gets_ahead(replay):
+    if not _is_known_to_rest(replay, busy) or not _never_gets_ahead(replay):
         return []
     phases = [phase for phase in _LAUNCHING if phase in replay.work_us]
     spent_us = replay.mean(replay.sum(phases))
@@ -93,14 +93,19 @@ def launch_bound(replay: Replay) -> list[Finding]:
     return [replay.priced(gains_us, replace(finding, explains=removed))]
 
 
+def _is_known_to_rest(replay: Replay, utilisation: float | None) -> bool:
+    """A busy device that the host keeps waiting for shows no lag either."""
+    if (line := sync_replay.confirmed(replay.times.run.ranks[0])) is None:
+        return utilisation is not None and utilisation < _BUSY_UTILISATION
+    waited_us = 1e6 * sum(row["wait_s"] for row in line["rows"])
+    if waited_us > _MOST_WAITING_SHARE * np.median(replay.steady(replay.times.step_us)):
+        return False
+    return line["busy_share"] < _SEEN_BUSY_SHARE and (utilisation or 0) < _BUSY_UTILISATION
+
+
 def _never_gets_ahead(replay: Replay) -> bool:
-    """A sync at the end of forward leaves no lag either, but hardly ever does one end backward."""
     times = replay.times
     step_us = replay.mean(replay.steady(times.step_us))
-    line = times.run.ranks[0].last(SyncsLine)
-    waited_us = 1e6 * sum(row["wait_s"] for row in line["rows"]) if line else 0
-    if waited_us > _MOST_WAITING_SHARE * np.median(step_us):
-        return False
     early = max(int(np.searchsorted(np.cumsum(step_us), _EXACT_FOR_US)), _LEAST_EXACT_STEPS)
     batches = max(float(np.median(replay.steady(times.fact("batches")))), 1)
     for phase in COMPUTE:

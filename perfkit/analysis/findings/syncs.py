@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from perfkit.analysis import device
+from perfkit.analysis import device, sync_replay
 from perfkit.analysis.findings import trainer_words
 from perfkit.analysis.findings.finding import Advice, Finding, TimeByPhase
 from perfkit.analysis.findings.replay import Replay
@@ -36,15 +36,17 @@ _REMEDIES = {
     syncs_line.UNPINNED_COPY: "Pin that memory, or make the tensor on the device.",
     syncs_line.SYNCHRONIZE: "Take the call out. `perfkit.timer` times code without a wait.",
     syncs_line.OPERATOR: (
-        "Indexing by a mask, `nonzero` and `unique` wait to learn their result's size: multiply by "
-        "the mask, or use `torch.where`. Make constant tensors once, ahead of the loop."
+        "If that line makes a tensor from Python values, do so once, ahead of the loop. Indexing "
+        "by a mask, `nonzero` and `unique` wait for their result's size: multiply by the mask."
     ),
 }
 
 
 def costly_syncs(replay: Replay) -> list[Finding]:
     lines = {
-        row: line for row, r in enumerate(replay.times.run.ranks) if (line := r.last(SyncsLine))
+        row: line
+        for row, r in enumerate(replay.times.run.ranks)
+        if (line := sync_replay.confirmed(r))
     }
     if not lines or not device.has_lag(replay.times):
         return []
@@ -71,7 +73,7 @@ def costly_syncs(replay: Replay) -> list[Finding]:
             f"the host waits for the device {often} a step {_DOING.get(first['kind'], 'there')}, "
             f"and that leaves the device idle for {replay.share(gains_us):.0%} of the time"
         ),
-        aside=_others(others, line, is_alone=is_alone),
+        aside=_others(others, is_alone=is_alone),
         advice=_advice(replay, first),
         evidence={
             "count": first["count"],
@@ -99,7 +101,7 @@ def _idle_us(replay: Replay, line: SyncsLine, share: float, rows: list[int]) -> 
     return {phase: us * factor for phase, us in idle_us.items()}
 
 
-def _others(others: list[SyncRow], line: SyncsLine, *, is_alone: bool) -> str:
+def _others(others: list[SyncRow], *, is_alone: bool) -> str:
     if not others:
         return ""
     names = [
@@ -108,9 +110,7 @@ def _others(others: list[SyncRow], line: SyncsLine, *, is_alone: bool) -> str:
     ]
     names += [f"{len(others) - len(names)} more"] * (len(others) > len(names))
     if is_alone:
-        return (
-            f"Without the waits at {listed(names)} too, {line['saved_share']:.0%} would be saved."
-        )
+        return f"More would be gained without the waits at {listed(names)} too."
     return f"That gain needs the waits at {listed(names)} to go too."
 
 

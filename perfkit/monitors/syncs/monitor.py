@@ -23,6 +23,8 @@ from perfkit.monitors.syncs.probe import StepProbe
 # The steps after the inspected one, from which the probe learns how long a usual step is.
 _STEPS_TIMED = 5
 _STEPS_TO_NEXT_TRY = (7, 23, 101)
+# A saving of this share, or a step that took this many times the usual, gets a second look.
+_WORTH_CHECKING, _DISTURBED = 0.04, 1.5
 
 _under_way: weakref.WeakSet[StepProbe] = weakref.WeakSet()
 
@@ -56,6 +58,7 @@ class HiddenSyncs(Monitor):
         self._probe: StepProbe | None = None
         self._probed_step = 0
         self._failure: str | None = None
+        self._has_line = False
         hide_from_dynamo(HiddenSyncs, _before_fork)
 
     def between_steps(self, step: int) -> int:
@@ -64,7 +67,8 @@ class HiddenSyncs(Monitor):
             return step + 1
         if step < self._due_step - _STEPS_TIMED:
             return self._due_step - _STEPS_TIMED if self._due_step != NEVER else NEVER
-        self._starts_s.append(time.perf_counter())
+        if not self._has_line:  # A second look keeps the first one's usual step.
+            self._starts_s.append(time.perf_counter())
         if step >= self._due_step and len(self._starts_s) > 1:
             self._begin_try(step)
         return step + 1
@@ -117,13 +121,17 @@ class HiddenSyncs(Monitor):
             )
             for start, end in pairwise(probe.marks)
         ]
-        self._context.write(sync_replay.describe(self._probed_step, stretches, self._usual_s()))
+        line = sync_replay.describe(self._probed_step, stretches, self._usual_s())
+        self._context.write(line)
         self.release()
-        self._failure, self._due_step = None, NEVER
+        is_in_doubt = line["saved_share"] >= _WORTH_CHECKING or line["slowdown"] > _DISTURBED
+        self._due_step = self._context.step + 1 if is_in_doubt and not self._has_line else NEVER
+        self._failure, self._has_line = None, True
 
     def _put_off(self, step: int, reason: str) -> None:
-        self._failure = reason
-        self._starts_s.clear()
+        if not self._has_line:
+            self._failure = reason
+            self._starts_s.clear()
         self._due_step = step + self._waits.pop(0) if self._waits else NEVER
 
     def end(self) -> None:

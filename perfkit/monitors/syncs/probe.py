@@ -17,9 +17,11 @@ from perfkit.core import dynamo, locations
 from perfkit.core.context import RunContext
 from perfkit.core.patches import Patches
 from perfkit.devices import Event
+from perfkit.inspection import profiler
 from perfkit.inspection.uncompiled import hide_from_dynamo
 from perfkit.monitors.call_tree import FrameNames
 from perfkit.monitors.syncs import methods
+from perfkit.recording.timeline import BACKWARD
 from perfkit.runs.syncs_line import OPERATOR
 
 # A step gets about this many events, but none closer than recording them is worth.
@@ -37,6 +39,7 @@ _MAY_WAIT = frozenset(
         *("_unique2", "repeat_interleave", "bincount", "one_hot", "multinomial", "equal"),
         *("allclose", "tensor", "as_tensor", "new_tensor", "arange", "inv", "solve", "cholesky"),
         *("svd", "eigh", "ctc_loss", "pack_padded_sequence", "_pack_padded_sequence"),
+        *("synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
     )
 )
 # Up to Python 3.10, a traced frame keeps a copy of its variables until it returns.
@@ -58,7 +61,7 @@ class Mark:
 
 
 class StepProbe:
-    """Training thread only, but for the wrappers, which let other threads' calls through."""
+    """For the training thread. Any thread may stop it, or call a wrapper."""
 
     def __init__(self, context: RunContext, callers: frozenset[int], step_s: float) -> None:
         self.marks: list[Mark] = []
@@ -90,12 +93,12 @@ class StepProbe:
 
     def stop(self, failure: str | Exception | None = None) -> None:
         tracer, self._tracer = self._tracer, None
+        if is_ours := tracer is not None and sys.gettrace() is tracer:
+            sys.settrace(None)
         self._patches.undo()
         if tracer is None:
             return
-        if sys.gettrace() is tracer:
-            sys.settrace(None)
-        elif failure is None:
+        if not is_ours and failure is None:
             failure = "a debugger or a profiler took over"
         for frame in locations.frames(sys._getframe(1)):
             if frame.f_trace is tracer:
@@ -105,6 +108,8 @@ class StepProbe:
             self._mark()
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._tracer is None and sys.gettrace() == self._trace:
+            sys.settrace(None)  # Another thread has stopped the probe, and could not do this.
         if self._tracer is None or self._is_busy:
             return None
         try:
@@ -161,7 +166,7 @@ class StepProbe:
             return self._may_wait[code]
 
     def _call(self, kind_of: Callable[[], str | None], call: Callable[[], Any]) -> Any:
-        if self._tracer is None or self._is_busy or threading.get_ident() != self._thread:
+        if self._tracer is None or self._is_busy or not self._is_training():
             return call()
         self._is_busy = True
         try:
@@ -172,6 +177,11 @@ class StepProbe:
             return result
         finally:
             self._is_busy = False
+
+    def _is_training(self) -> bool:
+        """On an accelerator, backward runs on autograd's thread while ours waits for it."""
+        is_ours = threading.get_ident() == self._thread
+        return is_ours or (self._ledger.label == BACKWARD and profiler.is_in_backward())
 
     def _quietly(self, function: Callable[[Any], Any], argument: Any) -> Any:
         try:
@@ -190,7 +200,9 @@ class StepProbe:
     def _site(self, kind: str, line: tuple[CodeType, int] | None = None) -> Site:
         """`line` has just been left, and is no longer on the stack."""
         start_ns = time.perf_counter_ns()
-        stack = list(locations.within(list(locations.snapshot(self._thread)), self._callers))
+        stack = list(
+            locations.within(list(locations.snapshot(threading.get_ident())), self._callers)
+        )
         if line:
             depths = [depth for depth, (code, _, _) in enumerate(stack) if code is line[0]]
             stack = [(line[0], 0, line[1]), *stack[depths[0] + 1 if depths else 0 :]]

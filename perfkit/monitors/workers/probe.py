@@ -16,7 +16,7 @@ from multiprocessing.queues import Queue
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from perfkit.core import locations, thread_clocks
+from perfkit.core import address_space, locations, thread_clocks
 from perfkit.core.locations import Frame, Position, fetches_batches
 from perfkit.core.patches import Patches
 from perfkit.core.phases import WORKER_PARTS
@@ -132,6 +132,7 @@ class Probe:
 
     def start(self) -> None:
         switch_interval.hide_from_the_job(self._patches)
+        address_space.spare()
         self._thread.start()
 
     def stop(self) -> None:

@@ -57,6 +57,11 @@ def inspected(tflop, dtype, recomputed=0.0):
     }
 
 
+def searched(busy_share=0.1):
+    found = {"rows": [], "saved_share": 0, "phases": []}
+    return {"kind": "syncs", "step": 13, "slowdown": 1.2, "busy_share": busy_share, **found}
+
+
 SETUP = {"kind": "setup", "compiled": False}
 DRAINED = {"has_lag": 1}
 
@@ -93,8 +98,13 @@ def test_a_batch_is_not_small_if_the_device_is_busy_or_full_or_waits_for_data(on
 def test_a_lag_that_fades_with_the_clocks_drift_is_not_taken_for_none(on_gpu):
     us = {"forward": 400_000, "backward": 600_000}
     fading = {"has_lag": 1, "fed_us/backward": lambda rank, step: 20_000 * (step < 30)}
-    assert causes(on_gpu(us=us, device_facts=fading)) == []
-    assert causes(on_gpu(us=us, device_facts=DRAINED)) == [("host_bound", [])]
+    assert causes(on_gpu(searched(), us=us, device_facts=fading)) == []
+    assert causes(on_gpu(searched(), us=us, device_facts=DRAINED)) == [("host_bound", [])]
+
+
+def test_no_lag_alone_does_not_prove_that_the_host_is_to_blame(on_gpu):
+    assert causes(on_gpu(device_facts=DRAINED)) == []
+    assert causes(on_gpu(searched(busy_share=0.9), device_facts=DRAINED)) == []
 
 
 def test_an_older_record_gets_no_bounds_and_no_verdict(on_gpu):
