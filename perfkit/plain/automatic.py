@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from contextlib import nullcontext
@@ -12,9 +13,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from perfkit import api, settings
-from perfkit.core import dynamo, heap, hydra
+from perfkit.core import heap, hydra
 from perfkit.core.guard import Guard
-from perfkit.core.patches import Function, Patches
 from perfkit.core.scope import Scope
 from perfkit.plain.triggers import Triggers
 from perfkit.startup import watch
@@ -39,17 +39,9 @@ class _Finder:
         #: Whether the loop trains copies of a model that it keeps, as federated learning does.
         self._trains_copies = False
         self._ever_trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def install(self) -> None:
-        Patches().wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
         watch.owner_listeners.append(self._triggers.clear)
 
-    def _make_optimizer(self, init: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        init(optimizer, *args, **kwargs)
-        if not dynamo.is_tracing():
-            Guard().run("finding the training loop", self._on_optimizer, optimizer)
-
-    def _on_optimizer(self, optimizer: Any) -> None:
+    def on_optimizer(self, optimizer: Any) -> None:
         if self._is_ours_to_record():
             self._new[id(optimizer)] = optimizer
             self._triggers.set()
@@ -125,5 +117,6 @@ def _shapes(model: Module) -> tuple[Any, ...]:
     return type(model), *(None if is_lazy(p) else p.shape for p in model.parameters())
 
 
-def install() -> None:
-    _Finder().install()
+@functools.cache
+def finder() -> _Finder:
+    return _Finder()

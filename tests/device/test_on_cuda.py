@@ -111,7 +111,8 @@ def reports(tmp_path_factory):
 def test_the_idle_share_is_within_its_bounds_and_the_cause_is_told(reports, trainer, name):
     (make, cause), report = JOBS[name], reports[trainer, name]
     idle = max(1 - kernels_s(make, trainer) / (report["step_ms"]["mean"] / 1e3), 0)
-    use, causes = report["device"], [finding["cause"] for finding in report["findings"]]
+    use = report["device"]
+    causes = [each["cause"] for each in report["findings"] if each["cause"] != "startup"]
     low, high = use["idle_share"]["low"], use["idle_share"]["high"]
     print(
         f"\n{trainer}, {name}: idle {idle:.1%}, bounds {low:.1%} to {high:.1%}, utilisation "

@@ -101,7 +101,7 @@ checks = Checks(__file__)
 
 @checks.add
 def utilisation_narrows_the_bounds_and_prices_launches(sim):
-    from tests.device.test_simulated import launch_bound, record, true_idle_share
+    from tests.device.test_simulated import causes, launch_bound, leading, record, true_idle_share
 
     readers = set()
 
@@ -124,8 +124,8 @@ def utilisation_narrows_the_bounds_and_prices_launches(sim):
         bounds, idle = report["device"]["idle_share"], true_idle_share(sim, job)
         with measured_times():
             assert bounds["low"] <= idle <= bounds["high"] <= bounds["low"] + 0.11, (bounds, idle)
-            assert [f["cause"] for f in report["findings"]] == ["host_bound", "small_batch"]
-            assert report["findings"][0]["speedup"] > 2
+            assert causes(report) == ["host_bound", "small_batch"]
+            assert leading(report)["speedup"] > 2
 
     with tempfile.TemporaryDirectory() as folder:
         once(tmp_path=Path(folder))

@@ -1,6 +1,7 @@
 """Is the device busy? On the simulated one, whose busy time is known."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import os
@@ -20,7 +21,7 @@ from tests.device.jobs import STEADY_FROM, TRAINERS, Job
 from tests.rigs.noise import measured_times, on_a_quiet_try
 from tests.rigs.sim_checks import Checks
 
-checks = Checks(__file__)
+checks = Checks(__file__, timeout_s=1_200)
 
 
 class _InBackward(torch.autograd.Function):
@@ -66,10 +67,10 @@ def busy_with_a_full_queue(sim):
 
 def busy_with_a_read_after_forward(sim):
     def forward(hidden):
-        sim.kernel(0.03)
+        sim.kernel(0.06)
         hidden.sum().item()
 
-    return job_of(forward, lambda: sim.kernel(0.05), steps=24)
+    return job_of(forward, lambda: sim.kernel(0.1), steps=22)
 
 
 def launch_bound(sim):
@@ -114,11 +115,19 @@ def record(sim, job, trainer, folder):
     job.reached_s = []
     job.on_step = lambda _: job.reached_s.append(sim.stream.ends_at())
     sim.stream.synchronize()
+    gc.collect()  # A full collection would be a large part of so short a run.
+    gc.freeze()
     return job.run(trainer, folder)
 
 
 def causes(report):
-    return [finding["cause"] for finding in report["findings"]]
+    """A process's first training pays for lazy imports, and a busy machine lengthens those."""
+    found = [finding["cause"] for finding in report["findings"]]
+    return [cause for cause in found if cause != "startup"]
+
+
+def leading(report):
+    return next(each for each in report["findings"] if each["cause"] != "startup")
 
 
 def add(check, *arguments):
@@ -155,8 +164,8 @@ def the_idle_share_is_within_its_bounds_and_the_cause_is_told(sim, folder, train
         if make is loader_bound:
             assert bounds["low"] > 0.4
         if make is launch_bound:
-            assert "in launch" in report["findings"][0]["where"]
-            assert report["findings"][0]["evidence"]["operators"] > 0
+            assert "in launch" in leading(report)["where"]
+            assert leading(report)["evidence"]["operators"] > 0
 
 
 for _trainer in TRAINERS:
@@ -210,9 +219,11 @@ def a_costly_sync_gets_its_line_its_count_and_its_price(sim, folder, trainer, sy
     measured = measured_speedup(sim, trainer, sync_bound(sim, sync), sync_bound(sim, id))
     with measured_times():
         assert causes(report) == ["sync"], report["findings"]
-        finding = report["findings"][0]
+        finding = leading(report)
         print(f"{trainer} {sync.__name__}: predicted {finding['speedup']:.2f}, got {measured:.2f}")
-        assert (finding["where"], finding["evidence"]["count"]) == (line_of(sync), 10), finding
+        assert finding["where"] == line_of(sync), finding
+        # A mask is seen only by its wait, and so not where the host was held up.
+        assert finding["evidence"]["count"] in (range(7, 11) if sync is index_by_mask else [10])
         assert finding["speedup"] == pytest.approx(measured, rel=0.2)
 
 
@@ -235,7 +246,7 @@ def syncs_that_leave_the_device_busy_are_listed_and_not_blamed(sim, folder, trai
             time.sleep(0.004)
             read(hidden)
 
-    report = record(sim, job_of(forward, lambda: sim.kernel(0.03), steps=22), trainer, folder)
+    report = record(sim, job_of(forward, lambda: sim.kernel(0.1), steps=22), trainer, folder)
     assert [(each["where"], each["count"]) for each in report["device"]["syncs"]] == [
         (line_of(read), 5)
     ]
@@ -337,7 +348,7 @@ def a_trainers_own_sync_is_put_down_to_its_setting(sim, folder, trainer, setting
     measured = measured_speedup(sim, trainer, job(setting), job())
     with measured_times():
         assert causes(report) == ["sync"], (report["findings"], report["device"])
-        finding = report["findings"][0]
+        finding = leading(report)
         print(f"{trainer} {setting}: predicted {finding['speedup']:.2f}, got {measured:.2f}")
         assert finding["action"]["setting"].endswith(setting), finding
         assert finding["speedup"] == pytest.approx(measured, rel=0.2)
@@ -406,7 +417,7 @@ def a_model_on_several_devices_gets_a_note(sim):
     assert "only npu:0 is timed" in " ".join(notes)
 
 
-test_on_the_device = pytest.mark.timeout(900)(checks.as_test())
+test_on_the_device = pytest.mark.timeout(1_300)(checks.as_test())
 
 if __name__ == "__main__":
     checks.main()

@@ -37,7 +37,7 @@ VALIDATION_FORWARD = Counter({"validation/model": FORWARD})
 VALIDATION_BATCH = VALIDATION_FETCH + VALIDATION_FORWARD
 TWO_VALIDATION_BATCHES = VALIDATION_BATCH + VALIDATION_BATCH
 
-NO_LOADER_NOTE = "No training batch came from a prepared loader"
+NO_LOADER_NOTE = "No training batch came from a `DataLoader`"
 NO_MODEL_NOTE = "No prepared model was called directly"
 
 

@@ -164,3 +164,15 @@ def test_under_a_limit_on_addresses_our_threads_take_few(tmp_path):
     )
     off_bytes, on_bytes = (int(out.split("addresses ")[1].split()[0]) for out in (off, on))
     assert on_bytes - off_bytes < 200e6
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["perfkit.monitors.workers.hook", "perfkit.integration", "perfkit.transfer.offloader"],
+)
+def test_a_module_of_ours_may_be_the_first_to_import_torch(tmp_path, module):
+    """The first is what a spawned worker begins with."""
+    script = f"import {module}\n{SEVERAL_MODELS}"
+    done = run_python("-c", script, "federated", env={"PERFKIT": "{dir: run}"}, cwd=tmp_path)
+    assert "Warning" not in done.stderr
+    assert perfkit.read_report(tmp_path / "run")["steps"] == 75

@@ -28,8 +28,8 @@ from tests.rigs.processes import free_port, run_python
 
 
 class Checks:
-    def __init__(self, file, ranks=1):
-        self.file, self.ranks = file, ranks
+    def __init__(self, file, ranks=1, timeout_s=180):
+        self.file, self.ranks, self.timeout_s = file, ranks, timeout_s
         self.functions = {}
         self._failures = None
 
@@ -54,7 +54,8 @@ class Checks:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             results = Path(folder, f"rank{rank}.json")
             env = env if self.ranks > 1 else None
-            done = run_python(self.file, self.ranks, results, env=env, cwd=folder, check=False)
+            options = {"env": env, "cwd": folder, "timeout_s": self.timeout_s, "check": False}
+            done = run_python(self.file, self.ranks, results, **options)
             if done.returncode:
                 return dict.fromkeys(self.functions, done.stdout + done.stderr)
             return json.loads(results.read_text())

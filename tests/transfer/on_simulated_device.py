@@ -4,6 +4,7 @@ Time is injected, and passes only while the host waits, unless the argument is `
 """
 
 import contextlib
+import gc
 import json
 import sys
 
@@ -68,6 +69,7 @@ def example(budget, link_bytes_per_s):
         torch.npu.reset_peak_memory_stats()
 
     offload_forward.stream_weights = stream_and_watch
+    gc.collect()  # Or the last example's model would be freed in the middle of this one.
     before_bytes = sim.allocated_bytes
     with contextlib.redirect_stdout(sys.stderr):
         plan, same_output, stall_s = offload_forward.main(budget, "npu", width=128, batch_size=1)

@@ -65,7 +65,7 @@ def for_data(replay: Replay, rows: Sequence[int]) -> Advice:
     if len(rows) == len(replay.taken):
         return advice
     host = record.header["environment"].get("host")
-    more = f" The other ranks keep up, so check this one's shard, and the disk of its host, {host}."
+    more = f" The other ranks keep up, so check this one's shard, and the disk of {host}."
     return replace(advice, text=advice.text + more)
 
 

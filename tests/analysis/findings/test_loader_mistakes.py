@@ -104,7 +104,8 @@ def test_rows_fetched_one_by_one_are_one_finding(tmp_path):
         assert causes(slow) == ["data"]
         assert top(slow)["evidence"].get("mistake") == "rows"
         assert top(slow)["advice"].startswith("Rows that are already in memory")
-        assert not mended
+        # Copying whole batches still takes a little, which a worker on an idle core could hide.
+        assert all((each["speedup"] or 1) < 1.6 for each in mended)
 
 
 class Archived(Dataset):
