@@ -6,6 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, cast
 
+#: `nn.Module` calls this in place of `_call_impl`, unless it is None.
+MODULE_CALL = "_compiled_call_impl"
+
 
 def is_tracing() -> bool:
     """Whether Dynamo is tracing the caller. Imports nothing, and Dynamo can trace it."""

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from perfkit.core import dynamo
-from perfkit.core.overrides import MODULE_CALL
+from perfkit.core.dynamo import MODULE_CALL
 
 Listener = Callable[[Module], object]
 

@@ -18,12 +18,10 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from perfkit.core import dynamo
+from perfkit.core.dynamo import MODULE_CALL
 
 #: Called with the function that it wraps, and then with that function's arguments.
 Wrapper = Callable[..., Any]
-
-#: `nn.Module` calls this in place of `_call_impl`, unless it is None.
-MODULE_CALL = "_compiled_call_impl"
 
 _ABSENT = object()
 # Reentrant, since an object can be freed, and its wrappers removed, at any allocation.

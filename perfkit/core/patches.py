@@ -8,7 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from perfkit.core import dynamo
-from perfkit.core.overrides import MODULE_CALL, Override, Wrapper, can_override
+from perfkit.core.dynamo import MODULE_CALL
+from perfkit.core.overrides import Override, Wrapper, can_override
 
 Function = Callable[..., Any]
 

@@ -26,7 +26,7 @@ from perfkit.monitors.workers.batch_clock import Batch, BatchClock
 
 # A sample costs the worker about 0.3 ms. They thin out with the run's age and the number of
 # workers, so that any run rests on about as many.
-_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.07, 0.02, 0.5
+_SHORTEST_PERIOD_S, _SHARE_OF_AGE, _LONGEST_PERIOD_S = 0.09, 0.02, 0.5
 _WORKERS_AT_FULL_RATE = 4
 # Uneven, so that samples do not keep landing on the same part of a batch.
 _JITTER = 0.5
