@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import re
 import sys
 import time
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from typing import NamedTuple
 IS_OFFERED = sys.platform == "linux"
 
 _LONGEST_SCHEDSTAT_BYTES = 100
+_LONGEST_STATUS_BYTES = 16_384
+_RUNNABLE = re.compile(rb"\nState:\sR.*\nvoluntary_ctxt_switches:\s(\d+)", re.S)
 
 
 def cpu_s(native_id: int | None) -> float | None:
@@ -21,6 +25,21 @@ def cpu_s(native_id: int | None) -> float | None:
         return time.clock_gettime(~native_id << 3 | 6)  # The kernel's number for that clock.
     except OSError:
         return None
+
+
+def sleeps_if_runnable(native_id: int | None) -> int | None:
+    """How often it has gone to sleep, if it now runs or waits for a core.
+
+    Unlike Python's own reading of a file, this keeps the GIL.
+    """
+    libc, text = ctypes.PyDLL(None), ctypes.create_string_buffer(_LONGEST_STATUS_BYTES)
+    file = libc.open(f"/proc/self/task/{native_id}/status".encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if file < 0:
+        return None
+    libc.read(file, text, ctypes.c_size_t(_LONGEST_STATUS_BYTES - 1))
+    libc.close(file)
+    found = _RUNNABLE.search(text.value)
+    return int(found[1]) if found else None
 
 
 def children_cpu_s() -> float:

@@ -23,8 +23,10 @@ from perfkit.core.thread_clocks import Schedstat, Turns
 from perfkit.monitors.call_tree import FrameNames
 from perfkit.runs.workers_line import GilLine
 
-# A thread is busy, and training waits, from this share of the time up.
-_BUSY_SHARE = 0.1
+# A thread is busy, and training waits, from these shares of the time up.
+_BUSY_SHARE, _WAITING_SHARE = 0.1, 0.05
+# The switch interval alone makes 200 for each second on the CPU.
+_FEW_SLEEPS_A_SECOND = 100
 # Looks that are closer than this would see too few switch intervals.
 _LEAST_APART_S = 0.04
 # The first few looks at a busy thread come this soon, so that a short burst gets its line.
@@ -115,7 +117,7 @@ class OtherThreads:
         span = self._span
         span.last_step, span.looks = self._context.step, span.looks + 1
         span.seconds += seconds
-        if span.waited_s >= _BUSY_SHARE * span.measured_s:
+        if span.waited_s >= _WAITING_SHARE * span.measured_s:
             self._note_lines(used_s, seconds)
         before, now = self._training, self._read_training()
         self._training = now
@@ -143,7 +145,7 @@ class OtherThreads:
 
     def write(self) -> None:
         self._written_s = time.perf_counter()
-        spans = [s.as_row() for s in self._spans if s.waited_s > _BUSY_SHARE * s.measured_s]
+        spans = [s.as_row() for s in self._spans if s.waited_s > _WAITING_SHARE * s.measured_s]
         rows = sorted(self._rows.items(), key=lambda item: -item[1][0])[:_MOST_THREAD_ROWS]
         if spans:
             threads = [(*key, round(cpu_s, 3), round(free_s, 3)) for key, (cpu_s, free_s) in rows]
@@ -195,7 +197,15 @@ def _shares_without_the_gil(threads: list[_Thread]) -> list[float]:
     _spin(_HOLD_S)
     ran_s = map(sub, clocks_s(), before_s)
     held_s = time.perf_counter() - start_s
-    return [min(max(each_s / held_s, 0), 1) for each_s in ran_s]
+    shares = (min(max(each_s / held_s, 0), 1) for each_s in ran_s)
+    return list(map(max, shares, map(_only_lacks_a_core, threads)))
+
+
+def _only_lacks_a_core(thread: _Thread) -> float:
+    """One that takes turns with the GIL sleeps at each, and one that needs none hardly ever."""
+    sleeps = thread_clocks.sleeps_if_runnable(thread.native_id)
+    cpu_s = thread_clocks.cpu_s(thread.native_id) or 0
+    return float(sleeps is not None and sleeps < _FEW_SLEEPS_A_SECOND * cpu_s)
 
 
 def _spin(seconds: float) -> None:
