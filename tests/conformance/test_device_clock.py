@@ -87,7 +87,7 @@ def run(rig, driver, folder, **options):
 
 
 def device_phases_match_the_planted_kernels(rig, driver, tmp_path):
-    lengths_s = {"forward": 0.03, "backward": 0.05, "optimizer": 0.02}
+    lengths_s = {"forward": 0.03, "backward": 0.05, "optimizer": 0.04}
     plants = {place: lambda s=s: rig.kernel(s) for place, s in lengths_s.items()}
     _, report = run(rig, driver, tmp_path, plants=plants)
     rank = report["ranks"][0]
