@@ -6,6 +6,7 @@ import psutil
 
 from perfkit.core import cgroup
 from perfkit.core.context import RunContext
+from perfkit.core.gauge import JOB_MEMORY
 from perfkit.core.monitor import Monitor
 from perfkit.runs.out_of_memory_line import MemoryLimitLine
 
@@ -18,6 +19,7 @@ _CHANGE_FOR_A_LINE = 0.02
 
 class MemoryLimit(Monitor):
     name = "the watch on the memory limit"
+    gauges = (JOB_MEMORY,)
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -26,7 +28,9 @@ class MemoryLimit(Monitor):
         self._written: float | None = None
 
     def tick(self) -> None:
-        memory = _tightest()
+        if group := cgroup.memory():
+            self._context.set_gauge(JOB_MEMORY, group.used_bytes)
+        memory = _tightest(group)
         share = memory.used_bytes / memory.limit_bytes
         rise = 0.0 if self._share is None else max(share - self._share, 0.0)
         self.period_s = _PERIOD_S[self._share is None or rise >= _RISING_SHARE]
@@ -46,7 +50,7 @@ class MemoryLimit(Monitor):
             self._context.write(line)
 
 
-def _tightest() -> cgroup.Memory:
+def _tightest(group: cgroup.Memory | None) -> cgroup.Memory:
     host = psutil.virtual_memory()
-    limits = (cgroup.memory(), cgroup.Memory(host.total, host.total - host.available))
+    limits = (group, cgroup.Memory(host.total, host.total - host.available))
     return min(filter(None, limits), key=lambda each: each.limit_bytes - each.used_bytes)

@@ -12,7 +12,6 @@ from perfkit.monitors.generation import Generation
 from perfkit.monitors.gradients import GradientWatch
 from perfkit.monitors.host_peak import HostPeak
 from perfkit.monitors.inspection import Inspection
-from perfkit.monitors.job_memory import JobMemory
 from perfkit.monitors.load import LoadMonitor
 from perfkit.monitors.memory import DeviceMemoryMonitor, HostMemoryMonitor
 from perfkit.monitors.memory_limit import MemoryLimit
@@ -40,7 +39,6 @@ MONITORS: tuple[type[Monitor], ...] = (
     DeviceMemoryMonitor,
     DeviceSensors,
     HostPeak,
-    JobMemory,
     LoadMonitor,
     Workers,
     FetchClock,

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from perfkit.core import cgroup, memory_errors
+from perfkit.core.gauge import JOB_MEMORY
 from perfkit.monitors.memory_limit import MemoryLimit
 
 GIB = 1 << 30
@@ -11,11 +12,13 @@ GIB = 1 << 30
 def test_a_line_is_written_before_the_limit_is_reached_and_taken_back(monkeypatch):
     lines, used = [], iter([10, 11, 40, 70, 96, 96, 30, 30])
     monkeypatch.setattr(cgroup, "memory", lambda: cgroup.Memory(100, next(used)))
-    monitor = MemoryLimit(SimpleNamespace(step=3, write=lines.append))
+    gauges = {}
+    monitor = MemoryLimit(SimpleNamespace(step=3, write=lines.append, set_gauge=gauges.__setitem__))
     for _ in range(8):
         monitor.tick()
     said = [(line["used_bytes"], line["is_near"]) for line in lines]
     assert said == [(70, True), (96, True), (30, False)]
+    assert gauges == {JOB_MEMORY: 30}
 
 
 @pytest.mark.parametrize(
