@@ -32,15 +32,25 @@ def command(
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep the report up to date until the run ends.")
     ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Also show what does not fit one screen.")
+    ] = False,
 ) -> None:
     """Show where a run's time went, while it runs or afterwards."""
     # A large record is millions of objects with no cycle, which each collection would walk.
     with nullcontext() if follow else no_collections():
-        _report(run, attempt, as_json=as_json, html=html, output=output, follow=follow)
+        _report(run, attempt, as_json=as_json, html=html, output=output, follow=follow, full=full)
 
 
 def _report(
-    run: str, attempt: int | None, *, as_json: bool, html: bool, output: Path | None, follow: bool
+    run: str,
+    attempt: int | None,
+    *,
+    as_json: bool,
+    html: bool,
+    output: Path | None,
+    follow: bool,
+    full: bool,
 ) -> None:
     from perfkit.analysis.step_times import StepTimes
     from perfkit.analysis.summary import summarise
@@ -64,7 +74,7 @@ def _report(
             times = StepTimes(read_run(run, attempt, progress=update))
             summary = summarise(times.run, times)
     if not as_json:
-        print_report(summary, console)
+        print_report(summary, console, full=full)
     elif not follow:
         print_json(summary)
     if html or output:

@@ -6,6 +6,7 @@ from perfkit.analysis.summary_types import Summary
 
 _NOTABLE_SHARE = 0.05
 _NOTABLE_STARTUP_SHARE = 0.25
+_NOTABLE_WARM_UP_SHARE = 0.1
 _ABOUT_THE_MODEL = ("forward", "backward", "optimizer", "host_bound", "padding", "precision")
 _ABOUT_LOADING = ("data", "h2d", "threads", "memory_growth")
 
@@ -27,6 +28,10 @@ def is_on_the_model(summary: Summary) -> bool:
 
 def is_on_loading(summary: Summary) -> bool:
     return _takes_time(summary, "data") or not _causes(summary).isdisjoint(_ABOUT_LOADING)
+
+
+def warms_up_slowly(summary: Summary) -> bool:
+    return summary["warm_up"]["wall_s"] >= _NOTABLE_WARM_UP_SHARE * summary["wall_s"]
 
 
 def folded_sections(summary: Summary) -> set[str]:

@@ -105,7 +105,7 @@ class _Screen:
         summary, waiting, updated_s = self.state
         width, options = options.max_width, options.reset_height()
         if self._drawn[0] != (updated_s, width):
-            body = terminal.render_report(summary, width=width) if summary else text(waiting)
+            body = terminal.render_report(summary, console, full=True) if summary else text(waiting)
             self._drawn = (updated_s, width), console.render_lines(body, options, pad=False)
         lines, room = self._drawn[1], max(console.height - 1, 1)
         for line in lines[:room]:

@@ -11,6 +11,7 @@ from perfkit.analysis.summary_types import Dataloader, GaugeFigures, LongStep, S
 from perfkit.analysis.words import counted, duration, figure, name_ranks, ranks_by_value, size
 from perfkit.core import device_gauges
 from perfkit.core.gauge import MEMORY_PREFIX
+from perfkit.render import loader_workers
 
 # A phase gets a row, and a callback or logger a row of its own, from these shares up.
 _LEAST_SHARE = 0.0005
@@ -61,10 +62,13 @@ class PhaseRow:
     ms: list[str]
 
 
-def phase_rows(summary: Summary, least_share: float = 0.0) -> list[PhaseRow]:
+def phase_rows(
+    summary: Summary, least_share: float = 0.0, most: int | None = None
+) -> list[PhaseRow]:
     """The mean rank's wall time. Details aside, the rows add up to the total.
 
-    Phases under `least_share` on both clocks share a row, if there are several.
+    Phases under `least_share` on both clocks share a row, if there are several. So do those
+    beyond the `most` longest, unless a finding is about them.
     """
     steady = summary["steady"]
     clocks = [figures for figures in (steady, summary["host_steady"]) if figures]
@@ -85,7 +89,9 @@ def phase_rows(summary: Summary, least_share: float = 0.0) -> list[PhaseRow]:
         for phase in sorted(steady["phases_s"], key=lambda phase: -steady["phases_s"][phase])
     }
     by_phase = {phase: s for phase, s in by_phase.items() if max(s) > _LEAST_SHARE * total_s}
-    small = [phase for phase, s in by_phase.items() if max(s) < least_share * total_s]
+    longest = sorted(by_phase, key=lambda phase: -max(by_phase[phase]))[:most]
+    named = {*longest, *(finding["cause"] for finding in summary["findings"])}
+    small = [p for p, s in by_phase.items() if p not in named or max(s) < least_share * total_s]
     for phase, by_clock_s in by_phase.items():
         if phase not in small or len(small) == 1:
             add("phase", phase, by_clock_s[0], by_clock_s)
@@ -94,7 +100,7 @@ def phase_rows(summary: Summary, least_share: float = 0.0) -> list[PhaseRow]:
                     add("detail", owner, owner_s, [owner_s])
     if len(small) > 1:
         rest_s = [sum(each) for each in zip(*map(by_phase.__getitem__, small), strict=True)]
-        add("phase", f"{len(small)} small phases", rest_s[0], rest_s)
+        add("phase", f"{len(small)} smaller phases", rest_s[0], rest_s)
     for name, span in apart.items():
         if span["steps"]:
             add("apart", f"{name} ({counted(span['steps'], 'step')})", span["wall_s"], [])
@@ -158,6 +164,15 @@ def peak_caveat(summary: Summary, place: str) -> str:
         rank["host_peak_is_lower_bound"] for rank in summary["ranks"] if rank["peak_memory_bytes"]
     )
     return " (highest sample)" * sampled
+
+
+def describe_peak_memory(summary: Summary) -> str:
+    """Empty if none was recorded."""
+    if not (peaks := peak_memory_bytes(summary)):
+        return ""
+    sizes = [f"{size(n)} {place}{peak_caveat(summary, place)}" for place, n in peaks.items()]
+    sizes += loader_workers.memory(summary["workers"]) if summary["workers"] else []
+    return ", ".join([*sizes, *job_memory(summary)])
 
 
 def gauge_value(value: float, unit: str) -> str:

@@ -1,4 +1,4 @@
-"""The report in a terminal. A usual one fits 40 lines, and the page and the JSON have the rest."""
+"""The report in a terminal. A usual one fits 30 lines, and the full one has the rest."""
 
 from __future__ import annotations
 
@@ -8,26 +8,34 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from perfkit.analysis.summary_types import FindingEntry, RankSummary, Summary, TraceWindowEntry
-from perfkit.analysis.words import counted, figure, size
+from perfkit.analysis.summary_types import (
+    FindingEntry,
+    HotLine,
+    RankSummary,
+    Summary,
+    TraceWindowEntry,
+)
+from perfkit.analysis.words import counted, figure
 from perfkit.core.job import TOPICS
 from perfkit.core.text import printable
-from perfkit.render import collectives, device, focus, loader_workers, rows, whole_job, work
+from perfkit.render import brief, collectives, device, focus, loader_workers, rows, whole_job, work
 from perfkit.render.bandwidth import render_bandwidth
+from perfkit.render.brief import Details
 from perfkit.render.screen import Tidy, encodable, grid, table, text
 from perfkit.render.verdict import verdict
 
+Section = list[RenderableType]
+
+# One screen, of which the run folder and the page take two lines.
+_MOST_LINES, _LINES_OF_PATHS = 30, 2
 _MOST_FINDINGS = 3
-# Smaller phases share one row.
-_LEAST_PHASE_SHARE = 0.01
-_MOST_TIMERS = 12
+# Smaller phases, and those beyond the longest few, share one row.
+_LEAST_PHASE_SHARE, _MOST_PHASES = 0.01, 4
+_MOST_TIMERS, _MOST_TIMERS_IN_FULL = 4, 60
 _MOST_COUNTERS = 8
 _MOST_GAUGES = 4
 _MOST_EVENTS = 3
 _MOST_NOTES = 12
-_USUAL_WIDTH = 80
-# The run folder, the page and the prompt.
-_LINES_BELOW = 3
 _BAR_WIDTH = 20
 # Names get this much before the bars get any room. Longer ones fold.
 _NAME_WIDTH = 28
@@ -36,45 +44,77 @@ _ROW_STYLES = {"detail": "dim", "total": "bold"}
 
 
 def render_report(
-    summary: Summary, topics: Collection[str] = TOPICS, width: int = _USUAL_WIDTH
+    summary: Summary, console: Console, topics: Collection[str] = TOPICS, *, full: bool = False
 ) -> RenderableType:
-    sections: list[list[RenderableType]] = [[heading(summary)]]
-    has_steps = "steps" in topics and summary["steps"]
+    """Unless `full`, hot lines and facts are shown only as far as there is room for them."""
+    has_steps = "steps" in topics and bool(summary["steps"])
+    above: list[Section] = [[heading(summary)]]
     if findings := _findings_on(summary, topics):
-        sections.append([_findings(findings)])
+        above.append([_findings(findings, len(findings) if full else _MOST_FINDINGS)])
     elif has_steps:
-        headline, details = verdict(summary)
-        sections.append([text(headline, "bold"), *map(text, details)])
+        headline, sentences = verdict(summary)
+        above.append([text(headline, "bold"), *map(text, sentences)])
+    if has_steps:
+        above.append([_phases(summary, console.width, full=full)])
+    details = Details(work.leading_lines(summary) * has_steps, _facts(summary, topics, full=full))
+    below = list(_closing_sections(summary, topics, full=full))
+    if full or not has_steps:
+        return _joined([*above, *_detail_sections(summary, details), *below])
+
+    def height(sections: list[Section]) -> int:
+        return len(console.render_lines(_joined(sections), pad=False))
+
+    pointer = text("`perfkit report --full` shows the rest.", "dim")
+    room = _MOST_LINES - _LINES_OF_PATHS - height([*above, *below]) - 1
+    details = brief.fitted(
+        summary, topics, details, lambda some: height(_detail_sections(summary, some)) <= room
+    )
+    return Group(_joined([*above, *_detail_sections(summary, details), *below]), Tidy(pointer))
+
+
+def _joined(sections: list[Section]) -> RenderableType:
+    return Tidy(Group(*(item for section in sections for item in (*section, Text()))))
+
+
+def _facts(summary: Summary, topics: Collection[str], *, full: bool) -> list[tuple[str, str]]:
+    has_steps = "steps" in topics and summary["steps"]
     facts: list[tuple[str, str]] = []
     if has_steps:
-        sections.append([_phases(summary, width)])
-        if summary["hot_lines"]:
-            sections.append([_hot_lines(summary)])
-        facts += _step_facts(summary, with_model=focus.is_on_the_model(summary))
+        facts += _step_facts(summary, with_model=full or focus.is_on_the_model(summary))
     if "steps" in topics:
         facts += whole_job.facts(summary)
-    shows_loading = "dataloader" in topics and (not has_steps or focus.is_on_loading(summary))
-    if shows_loading and summary["dataloader"]:
-        facts.append(("fetch", rows.describe_fetches(summary["dataloader"])))
-    if shows_loading and summary["workers"]:
-        facts += loader_workers.facts(summary["workers"])
+    if "dataloader" in topics and (full or not has_steps or focus.is_on_loading(summary)):
+        if summary["dataloader"]:
+            facts.append(("fetch", rows.describe_fetches(summary["dataloader"])))
+        if summary["workers"]:
+            facts += loader_workers.facts(summary["workers"])
     if "traces" in topics:
         facts += [("trace", _trace(window)) for window in summary["traces"]]
-    if facts:
-        sections.append([grid(facts)])
+    return facts
+
+
+def _detail_sections(summary: Summary, details: Details) -> list[Section]:
+    sections: list[Section] = []
+    if details.hot_lines:
+        sections.append([_hot_lines(summary, details.hot_lines)])
+    if details.facts:
+        sections.append([grid(details.facts)])
+    return sections
+
+
+def _closing_sections(
+    summary: Summary, topics: Collection[str], *, full: bool
+) -> Iterator[Section]:
     timed = next((rank for rank in summary["ranks"] if rank["timers"]), None)
     if "steps" in topics and timed:
-        sections.append([_timers(timed)])
+        yield [_timers(timed, full=full)]
     if "bandwidth" in topics and summary["bandwidth"]:
         rate = summary["h2d_gb_per_s"]
-        sections.append(
-            [render_bandwidth(summary["bandwidth"], run_h2d_gb_per_s=rate, largest_only=True)]
-        )
+        yield [render_bandwidth(summary["bandwidth"], run_h2d_gb_per_s=rate, largest_only=True)]
     if notes := summary["notes"]:
         style = "dim" if summary["steps"] else ""  # With no steps, the notes are the report.
         shown = [text(note, style) for note in notes[:_MOST_NOTES]]
-        sections.append([*shown, *_more(len(notes) - _MOST_NOTES)])
-    return Tidy(Group(*(item for section in sections for item in (*section, Text()))))
+        yield [*shown, *_more(len(notes) - _MOST_NOTES)]
 
 
 def _findings_on(summary: Summary, topics: Collection[str]) -> list[FindingEntry]:
@@ -87,15 +127,18 @@ def _findings_on(summary: Summary, topics: Collection[str]) -> list[FindingEntry
     ]
 
 
-def print_report(summary: Summary, console: Console, topics: Collection[str] = TOPICS) -> None:
+def print_report(
+    summary: Summary, console: Console, topics: Collection[str] = TOPICS, *, full: bool = False
+) -> None:
     shown = encodable(summary, console)
-    report = render_report(shown, topics, console.width)
+    report = render_report(shown, console, topics, full=full)
     console.print(report)
     is_too_tall = (
-        console.is_terminal and len(console.render_lines(report)) > console.height - _LINES_BELOW
+        console.is_terminal
+        and len(console.render_lines(report)) > console.height - _LINES_OF_PATHS - 1
     )
     if is_too_tall and (findings := _findings_on(shown, topics)):  # The top has scrolled away.
-        console.print(Tidy(_findings(findings[:1])))
+        console.print(Tidy(_findings(findings[:1], 1)))
         console.print()
     print_line(location(summary), console)
 
@@ -116,25 +159,26 @@ def heading(summary: Summary) -> Text:
     return Text.assemble(("perfkit: ", "bold"), text(words))
 
 
-def _more(count: int) -> list[Text]:
-    return [text(f"and {count:,} more, with --json", "dim")] if count > 0 else []
+def _more(count: int, flag: str = "--json") -> list[Text]:
+    return [text(f"and {count:,} more, with {flag}", "dim")] if count > 0 else []
 
 
-def _findings(findings: list[FindingEntry]) -> Table:
+def _findings(findings: list[FindingEntry], most: int) -> Table:
     result = Table.grid(padding=(0, 1))
     result.add_column(no_wrap=True, overflow="crop")
     result.add_column(overflow="fold")
-    for number, finding in enumerate(findings[:_MOST_FINDINGS], 1):
+    for number, finding in enumerate(findings[:most], 1):
         style = "bold red" if finding["cause"] in _FATAL else "bold"
         result.add_row(text(f"{number}.", style), text(finding["message"], style))
         result.add_row("", text(finding["advice"]))
-    for line in _more(len(findings) - _MOST_FINDINGS):
+    for line in _more(len(findings) - most, "--full"):
         result.add_row("", line)
     return result
 
 
-def _phases(summary: Summary, width: int) -> Table:
-    phases = rows.phase_rows(summary, _LEAST_PHASE_SHARE)
+def _phases(summary: Summary, width: int, *, full: bool) -> Table:
+    limits = () if full else (_LEAST_PHASE_SHARE, _MOST_PHASES)
+    phases = rows.phase_rows(summary, *limits)
     headings = [
         "phase",
         "ms a step",
@@ -164,14 +208,14 @@ def _phases(summary: Summary, width: int) -> Table:
     return result
 
 
-def _hot_lines(summary: Summary) -> Table:
+def _hot_lines(summary: Summary, lines: list[HotLine]) -> Table:
     """Samples share out the host's time, whichever clock the phases are on."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     result.add_column("hot lines", no_wrap=True, overflow="crop")
     result.add_column("on host" if summary["host_steady"] else "share", justify="right")
     result.add_column(overflow="fold")
     above = None
-    for row in work.leading_lines(summary):
+    for row in lines:
         line = text(row["where"])
         if row["function"]:
             line += text(f" > {row['function']}", "dim")
@@ -197,10 +241,8 @@ def _step_facts(summary: Summary, *, with_model: bool) -> Iterator[tuple[str, st
         described["heaviest"] = work.describe_heaviest(summary)
         described["set-up"] = work.describe_setup(summary)
     yield from ((name, words) for name, words in described.items() if words)
-    if peaks := rows.peak_memory_bytes(summary):
-        sizes = [f"{size(n)} {at}{rows.peak_caveat(summary, at)}" for at, n in peaks.items()]
-        sizes += loader_workers.memory(summary["workers"]) if summary["workers"] else []
-        yield "peak memory", ", ".join([*sizes, *rows.job_memory(summary)])
+    if peaks := rows.describe_peak_memory(summary):
+        yield "peak memory", peaks
     gauges = list(rows.other_gauges(summary).items())
     for name, gauge in gauges[:_MOST_GAUGES]:
         mean, most = (rows.gauge_value(v, gauge["unit"]) for v in (gauge["mean"], gauge["max"]))
@@ -233,12 +275,13 @@ def _trace(window: TraceWindowEntry) -> str:
     return window["message"] + (f": {paths[0]}{more}" if paths else "")
 
 
-def _timers(rank: RankSummary) -> Table:
+def _timers(rank: RankSummary, *, full: bool) -> Table:
+    most, flag = (_MOST_TIMERS_IN_FULL, "--json") if full else (_MOST_TIMERS, "--full")
     result = table(f"timer (rank {rank['rank']})", "count", "total s", "p50 ms", "p95 ms")
     timers = sorted(rank["timers"].items(), key=lambda item: -item[1]["total_s"])
-    for name, timer in timers[:_MOST_TIMERS]:
+    for name, timer in timers[:most]:
         percentiles = (f"{seconds * 1e3:,.2f}" for seconds in (timer["p50_s"], timer["p95_s"]))
         result.add_row(text(name), f"{timer['count']:,}", f"{timer['total_s']:,.2f}", *percentiles)
-    for line in _more(len(timers) - _MOST_TIMERS):
+    for line in _more(len(timers) - most, flag):
         result.add_row(line)
     return result

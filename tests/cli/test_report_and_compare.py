@@ -38,6 +38,12 @@ def test_each_attempt_gets_its_own_page_and_json_stays_json(cli, tmp_path):
     assert "40 steps in" in (tmp_path / "attempt002-report.html").read_text()
 
 
+def test_the_full_report_has_the_rows_that_do_not_bear_on_the_run(cli, tmp_path):
+    write_run(tmp_path, us={**HEALTHY_US, "data": 30_000})
+    assert "parameters" not in cli("report", tmp_path)[1]
+    assert "1.00M parameters" in cli("report", tmp_path, "--full")[1]
+
+
 def test_the_page_sums_up_traces_and_names_those_that_are_gone(cli, tmp_path):
     def window(rank):
         where = {"path": f"rank{rank}.json", "status": "captured", "first_step": 5, "steps": 1}

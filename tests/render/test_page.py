@@ -180,7 +180,7 @@ def test_in_a_browser_a_click_widens_a_box_of_the_flame_graph(seen):
 
 def test_in_a_browser_each_run_has_its_sections(seen):
     assert " ".join(seen["real 1200"]["sections"]) == (
-        "findings phases by-rank inside timeline heat-map step-times memory start-up goodput "
+        "findings phases by-rank inside model timeline heat-map step-times memory start-up goodput "
         "timers dataloader probes traces settings environment"
     )
     assert "The job hangs: rank 2" in seen["hang 1200"]["text"]

@@ -5,9 +5,11 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.summary import summarise
 from perfkit.core.phases import PHASES
 from perfkit.core.text import plain_console
+from perfkit.render.page import render_page
 from perfkit.render.terminal import print_report
 from perfkit.render.work import describe_heaviest
 from perfkit.runs.reader import read_run
@@ -15,11 +17,11 @@ from tests.rigs.calls import calls
 from tests.rigs.records import HEALTHY_US, write_run
 
 
-def printed(path, width=80, encoding="utf-8"):
+def printed(path, width=80, encoding="utf-8", **options):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
     console = plain_console(file)
     console.width = width
-    print_report(summarise(read_run(path)), console)
+    print_report(summarise(read_run(path)), console, **options)
     file.seek(0)
     return file.read()
 
@@ -132,15 +134,42 @@ def test_a_module_with_no_share_is_not_among_the_heaviest(by, shares, expected):
     assert describe_heaviest({"model": {"heaviest_modules": modules}}) == expected
 
 
-def test_a_usual_report_fits_a_screen_and_leads_with_the_answer(tmp_path):
-    us = dict.fromkeys(PHASES, 60) | HEALTHY_US | {"data": 15_000, "checkpoint": 9_000}
-    del us["wait"], us["comm"]
-    hot = [(phase, 3, f"train.py:{n} in f") for phase in ("data", "forward") for n in range(4)]
-    path = write_run(tmp_path, ranks=8, us=us, lines=[calls(*hot)])
-    lines = printed(path, width=100).splitlines()
-    assert any(line.startswith("2. ") for line in lines)
-    assert len(lines) <= 40
-    assert lines[2].startswith("1. ")
+def usual_run(path, ranks, slow_us):
+    us = dict.fromkeys(PHASES, 500) | HEALTHY_US | slow_us
+    del us["wait"], us["comm"], us["compile"]
+    us["other"] = lambda rank, step: 2e6 * (step == 0) + 9e4 * (step == 500)
+    hot = [(phase, 3, f"train.py:{n} in f") for phase in ("backward", "forward") for n in range(3)]
+    memory = {"kind": "memory", "steps": [5, 900], "bytes": {"host": [5 * 10**8] * 2}}
+    peak = {"kind": "host_peak", "bytes": 987 * 10**6, "is_lower_bound": False}
+    return write_run(path, ranks=ranks, steps=1_000, us=us, lines=[calls(*hot), memory, peak])
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("slow_us", [{}, {"data": 15_000}, {"data": 15_000, "checkpoint": 9_000}])
+def test_a_usual_report_fits_a_screen_and_leads_with_the_answer(tmp_path, ranks, slow_us):
+    out = printed(usual_run(tmp_path, ranks, slow_us))
+    lines = out.splitlines()
+    assert len(re.findall(r"^\d\. ", out, re.M)) == len(slow_us)
+    assert lines[2].startswith("1. " if slow_us else "No known cause")
+    assert len([*lines, "HTML report"]) <= 30
+    assert re.search(r"^backward +\d+%  train", out, re.M) and "samples/s" in out
+
+
+def test_what_does_not_fit_is_in_the_full_report_and_on_the_page(tmp_path):
+    path = usual_run(tmp_path, 1, {"data": 15_000, "checkpoint": 9_000})
+    short, full = printed(path), printed(path, full=True)
+    times = StepTimes(read_run(path))
+    page = render_page(summarise(times.run, times), times).decode()
+    for left_out in ("987 MB host", "1.00M parameters", "train.py:0 in f", "callbacks", "2.50 s"):
+        assert short.count(left_out) < full.count(left_out) and left_out in page
+    assert "--full" in short and "--full" not in full
+
+
+def test_a_phase_that_a_finding_is_about_keeps_its_row(tmp_path):
+    us = dict.fromkeys(("forward", "backward", "validation", "other"), 20_000)
+    us |= {"forward": 60_000, "gc": 12_000, "h2d": 3_000, "logging": 3_000}
+    out = printed(write_run(tmp_path, us=us))
+    assert re.search(r"^gc +12\.00.*\n2 smaller phases +6\.00", out, re.M)
 
 
 def test_a_validation_in_a_step_that_is_left_out_is_not_taken_for_our_cost(tmp_path):
