@@ -68,6 +68,17 @@ def test_every_second_of_a_job_that_was_killed_twice_is_accounted_for(tmp_path):
     assert read_report(tmp_path, 2)["goodput"]["attempts"] == [1, 2]
 
 
+def test_a_save_is_advised_well_before_the_run_ends(tmp_path):
+    us = {**STEP_US, "checkpoint": lambda rank, step: 20e6 * (step % 10 == 9)}
+    header = {"last_step": 40, "setting_names": {"checkpoint_steps": "save_steps"}}
+    for at_s, first_step, steps, status in ((8, 0, 15, None), (90, 10, 30, "finished")):
+        lines = [start(row("torch", 8, kind="imports"), at_s=at_s)]
+        options = {"status": status, "environment": LIGHTNING, "header": header, "us": us}
+        write_run(tmp_path, first_step=first_step, steps=steps, lines=lines, **options)
+    (finding,) = found(read_report(tmp_path), "restarts")
+    assert finding["action"] == {"setting": "save_steps", "value": 20}
+
+
 def test_steps_that_a_checkpoint_has_and_the_record_lost_are_kept(tmp_path):
     attempt(tmp_path, 8, 0, 80, us=STEP_US)
     goodput = attempt(tmp_path, 40, 100, 100, "finished", us=STEP_US)["goodput"]

@@ -72,9 +72,11 @@ def _advice(job: list[Attempt], failures: int) -> Advice:
         )
     save_s = float(np.median(saves_s))
     steps = max(int(float(f"{math.sqrt(2 * save_s * apart_s) / step_s:.2g}")), 1)
+    header = job[-1].record.header
+    if last_step := header.get("last_step"):  # A save at the very end guards against nothing.
+        steps = min(steps, max(last_step // 2, 1))
     evidence: Evidence = {"save_s": save_s, "between_failures_s": apart_s, "interval_steps": steps}
     basis = f"A save takes {duration(save_s)}, and it trained {duration(apart_s)} for each failure"
-    header = job[-1].record.header
     setting = header.get("setting_names", {}).get("checkpoint_steps")
     now = header.get("intervals", {}).get("checkpoint")
     if (

@@ -124,6 +124,31 @@ def test_validation_of_the_model_is_to_be_done_less_often(report, setting):
     assert finding["action"] == {"setting": setting, "value": 90}
 
 
+@pytest.mark.parametrize(
+    ("setting", "now", "options", "value", "said"),
+    [
+        ("eval_steps", 5, {}, 22, "once in this run, gains 75%"),
+        ("eval_steps", 5, {"status": None}, 100, "gains 95%"),
+        ("eval_steps", 5, {"status": None, "last_step": 30}, 30, "once in this run, gains 83%"),
+        ("eval_steps", 12, {}, None, ""),
+        ("val_check_interval", 20, {"batches": 4}, 88, "once in this run"),
+        ("val_check_interval", 5, {"epoch": 10}, 10, "once an epoch, gains 50%"),
+        ("check_val_every_n_epoch", 1, {"epoch": 5}, 4, "once in this run, gains 75%"),
+    ],
+)
+def test_an_advised_interval_fits_the_run(report, setting, now, options, value, said):
+    header = intervals("validation", setting, now) | {"last_step": options.get("last_step")}
+    facts = {
+        "batches": options.get("batches", 1),
+        "starts_epoch": lambda rank, step: step % options.get("epoch", 100) == 0,
+    }
+    extra = {"validation/model": on(1_200_000, steps=range(4, 22, 5))}
+    status = options.get("status", "finished")
+    finding = only(report(extra, steps=22, header=header, facts=facts, status=status))
+    assert finding["action"] == (value and {"setting": setting, "value": value})
+    assert said in finding["advice"]
+
+
 def test_validation_that_waits_for_data_is_priced_by_that_part(report):
     steps = range(9, 100, 10)
     extra = {"validation/data": on(800_000, steps=steps), "validation/model": on(2e5, steps=steps)}
