@@ -3,6 +3,8 @@
 Nothing tells who holds the GIL, so two things are measured. A thread that waits for it is off the
 CPU and wakes twice in each switch interval, which bounds the training thread's wait. And a thread
 that goes on running while we hold the GIL does not need it.
+
+A thread that is at work only while the training thread is in backward is taken to run that pass.
 """
 
 from __future__ import annotations
@@ -35,7 +37,11 @@ _HURRIED_LOOKS = 8
 _SETTLE_S, _HOLD_S = 100e-6, 100e-6
 _FIRST_WRITE_S, _RAREST_WRITE_S = 4.0, 60.0
 _MOST_THREADS, _MOST_THREAD_ROWS = 4, 20
-_WAITS = ("sleep", "wait", "acquire", "select", "poll")
+_WAITS = ("sleep", "wait", "acquire", "select", "poll", "queue.get")
+# A rival is at work outside backward in at least this share of the times that it is seen at work.
+# One that runs the backward pass may be caught as it tidies up.
+_LEAST_OUTSIDE_BACKWARD = 0.1
+_AUTOGRAD_FILE, _BACKWARD_CALLS = "torch/autograd/__init__.py", ("backward", "grad")
 
 
 class _Thread(NamedTuple):
@@ -66,12 +72,34 @@ class _Span:
         return self.first_step, self.last_step, round(self.seconds, 3), round(waited_s, 3)
 
 
+@dataclass
+class _Sightings:
+    """Of one busy thread."""
+
+    looks: int = 0
+    at_work: int = 0
+    at_work_outside_backward: int = 0
+
+    def add(self, *, at_work: bool, in_backward: bool) -> None:
+        self.looks += 1
+        self.at_work += at_work
+        self.at_work_outside_backward += at_work and not in_backward
+
+    @property
+    def is_a_rival(self) -> bool:
+        if not self.at_work:  # One that pauses often lets us look only when it does.
+            return self.looks >= _HURRIED_LOOKS
+        return self.at_work_outside_backward > _LEAST_OUTSIDE_BACKWARD * self.at_work
+
+
 class OtherThreads:
     """Made on the training thread, and then used by one of ours."""
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._names = context, FrameNames()
         self._training_id = threading.get_native_id()
+        self._training_ident = threading.get_ident()
+        self._seen: dict[str, _Sightings] = defaultdict(_Sightings)
         self._schedstat = Schedstat(self._training_id)
         self._looked_s = self._written_s = time.perf_counter()
         self._write_every_s = _FIRST_WRITE_S
@@ -135,18 +163,26 @@ class OtherThreads:
     def _note_lines(self, used_s: dict[_Thread, float], seconds: float) -> None:
         busiest = sorted(used_s, key=used_s.__getitem__, reverse=True)[:_MOST_THREADS]
         busiest = [each for each in busiest if used_s[each] >= _BUSY_SHARE * used_s[busiest[0]]]
+        in_backward = self._is_in_backward()
         stacks = [self._names.of(locations.positions(each.ident)) for each in busiest]
+        in_backward = in_backward or self._is_in_backward()
         for thread, stack, free in zip(
             busiest, stacks, _shares_without_the_gil(busiest), strict=True
         ):
             row = self._rows[(_name(thread), *_place(stack))]
             row[0] += used_s[thread]
             row[1] += seconds * free
+            self._seen[_name(thread)].add(at_work=not _is_waiting(stack), in_backward=in_backward)
+
+    def _is_in_backward(self) -> bool:
+        stack = self._names.of(locations.positions(self._training_ident))
+        return any(f.path == _AUTOGRAD_FILE and f.name in _BACKWARD_CALLS for f in stack)
 
     def write(self) -> None:
         self._written_s = time.perf_counter()
         spans = [s.as_row() for s in self._spans if s.waited_s > _WAITING_SHARE * s.measured_s]
-        rows = sorted(self._rows.items(), key=lambda item: -item[1][0])[:_MOST_THREAD_ROWS]
+        rivals = [item for item in self._rows.items() if self._seen[item[0][0]].is_a_rival]
+        rows = sorted(rivals, key=lambda item: -item[1][0])[:_MOST_THREAD_ROWS]
         if spans:
             threads = [(*key, round(cpu_s, 3), round(free_s, 3)) for key, (cpu_s, free_s) in rows]
             self._context.write(GilLine(kind="gil", spans=spans, threads=threads))
@@ -170,12 +206,16 @@ def _name(thread: _Thread) -> str:
     return re.sub(r"[-_]\d+", "", thread.name)
 
 
+def _is_waiting(stack: tuple[Frame, ...]) -> bool:
+    return not stack or stack[-1].callee.endswith(_WAITS) or stack[-1].name in _WAITS
+
+
 def _place(stack: tuple[Frame, ...]) -> tuple[str | None, str | None]:
     """The user's innermost line, and the first public function of a library's under it.
 
     Neither is known of a thread that has done its work, and is now waiting for more.
     """
-    if not stack or stack[-1].callee.endswith(_WAITS) or stack[-1].name in _WAITS:
+    if _is_waiting(stack):
         return None, None
     users = [depth for depth, frame in enumerate(stack) if frame.owner == locations.USER]
     under = stack[users[-1] + 1 :] if users else stack
