@@ -9,14 +9,14 @@ import numpy as np
 from perfkit.analysis import setup
 from perfkit.analysis.findings import advice, sharding_advice, threads, wording
 from perfkit.analysis.findings.finding import Finding
-from perfkit.analysis.findings.limits import ALLOWED_SHARE
+from perfkit.analysis.findings.limits import ALLOWED_SHARE, SEVERAL
 from perfkit.analysis.findings.replay import Replay
 from perfkit.core import collective_slots
 from perfkit.core.phases import GRADIENTS
 from perfkit.runs.record import Values
 
 # Reductions that buy nothing are a finding sooner than other communication.
-_REPEATED_SHARE, _SEVERAL = 0.10, 1.5
+_REPEATED_SHARE = 0.10
 
 
 def communication(replay: Replay) -> list[Finding]:
@@ -68,5 +68,5 @@ def _all_reduces_per_update(replay: Replay) -> float | None:
     repeats = setup.recorded(record).get("all_reduces_per_update") or 0
     # In Lightning's manual optimisation, one batch may well have several updates.
     has_one_update = record.header["environment"].get("framework") != "lightning"
-    has_batches = replay.steady(replay.times.fact("batches"))[0].mean() >= _SEVERAL
-    return repeats if repeats >= _SEVERAL and (has_one_update or has_batches) else None
+    has_batches = replay.steady(replay.times.fact("batches"))[0].mean() >= SEVERAL
+    return repeats if repeats >= SEVERAL and (has_one_update or has_batches) else None

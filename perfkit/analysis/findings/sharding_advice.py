@@ -13,6 +13,7 @@ import numpy as np
 from perfkit.analysis import collectives, setup
 from perfkit.analysis.collectives_type import CollectiveRow
 from perfkit.analysis.findings.finding import Advice
+from perfkit.analysis.findings.limits import SEVERAL
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.summary_types import Action
 from perfkit.analysis.words import counted, prefixed, size
@@ -22,7 +23,6 @@ from perfkit.runs.record import Values
 #: A remedy, and what it would take off each step.
 Remedy = tuple[Advice, Values]
 
-_SEVERAL = 1.5
 # A link reaches its rate at several megabytes. Many calls that are far smaller pay for latency.
 _SMALL_CALL_BYTES, _MANY_UNITS = 500_000, 24
 # A remedy with a known gain comes before the general ones at this share of the exposed time.
@@ -77,12 +77,12 @@ class Exposed:
 
     def repeats(self) -> float | None:
         """How often FSDP reduces each gradient for one update, if that is more than once."""
-        if self.system not in ("FSDP", "FSDP2") or self.batches < _SEVERAL:
+        if self.system not in ("FSDP", "FSDP2") or self.batches < SEVERAL:
             return None
         if not self._all or not (units := self.calls(ALL_GATHER, "forward") / self.batches):
             return None
         repeats = min(self.calls(REDUCE_SCATTER, "backward") / units, self.batches)
-        return repeats if repeats >= _SEVERAL else None
+        return repeats if repeats >= SEVERAL else None
 
     def sentence(self) -> str:
         row = self.heaviest
@@ -207,7 +207,7 @@ def _for_deepspeed(exposed: Exposed) -> Iterator[Remedy]:
     if stage and exposed.can_overlap and exposed.setup.get("overlap_comm") is False:
         text = "Backward waits for each bucket's reduction: set `overlap_comm` to true."
         yield Advice(text, exposed.action("zero_optimization.overlap_comm", True)), reductions_us
-    if stage >= 2 and exposed.batches >= _SEVERAL:
+    if stage >= 2 and exposed.batches >= SEVERAL:
         text = (
             f"Stage {stage} reduces gradients in each of an update's {exposed.batches:.0f} "
             "micro-batches. Use fewer and larger ones, or stage 1 if whole gradients fit."
