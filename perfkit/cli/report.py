@@ -101,7 +101,7 @@ def _write_page(summary: Summary, times: StepTimes, output: Path | None) -> Path
         from perfkit.render.page.traces import summarise_traces
 
         with progress("Reading the traces") as update:
-            traces = summarise_traces(summary, update)
+            traces = summarise_traces(summary, times.run, update)
     folder = Path() if is_url(summary["path"]) else Path(summary["path"])
     path = output or folder / page_name(summary["attempt"])
     page = render_page(summary, times, traces)

@@ -34,6 +34,7 @@ CAUSE_TITLES: dict[Cause, str] = {
     "loader": "host fetching a batch",
     "operator": "host in operators",
     "python": "host between operators",
+    "gc": "host collecting garbage",
     "sync": "host in a sync",
     "copy": "host in a copy",
     "allocation": "host allocating",

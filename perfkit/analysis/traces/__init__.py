@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from perfkit.analysis.traces import breakdowns
+from perfkit.analysis.traces import breakdowns, garbage
 from perfkit.analysis.traces.attribution import Attribution
 from perfkit.analysis.traces.find import Sources, find_traces
 from perfkit.analysis.traces.model import Totals, Trace
@@ -15,6 +15,7 @@ from perfkit.analysis.traces.run import find_in_run, is_run
 from perfkit.analysis.traces.summary import summarize_steps, top
 from perfkit.analysis.traces.verdict import verdict
 from perfkit.core.errors import PerfKitError
+from perfkit.runs.reader import read_run
 
 __all__ = ["analyze_traces"]
 
@@ -23,16 +24,21 @@ _MOST_NAMED = 3
 
 
 def analyze_traces(
-    path: str | Path, progress: Progress | None = None, *, attempt: int | None = None
+    path: str | Path,
+    progress: Progress | None = None,
+    *,
+    attempt: int | None = None,
+    collections: garbage.Collections | None = None,
 ) -> TraceAnalysis:
     """Summarize the traces at `path`, for each rank and step.
 
     `progress` is called with the bytes read so far and the bytes to read in all. Of a run
     folder, the latest attempt is read unless `attempt` names another. A file that cannot be
     read, or repeats another, is listed under `skipped`; it is an error only if none is left.
+    `collections` are for a path that is no run folder, and so has no record of them.
     """
     try:
-        found, notes = _locate(Path(path).expanduser(), attempt)
+        found, notes, recorded = _locate(Path(path).expanduser(), attempt)
     except OSError as error:
         raise PerfKitError(f"cannot read {error.filename or path}: {error.strerror}") from error
     # Traces that state no rank may come from different processes, so they are kept apart.
@@ -40,7 +46,7 @@ def analyze_traces(
 
     def take(trace: Trace) -> None:
         key = trace.path if trace.rank is None else trace.rank
-        ranks.setdefault(key, _Rank(trace.rank)).add(trace)
+        ranks.setdefault(key, _Rank(trace.rank)).add(trace, collections or recorded)
 
     skipped = read_each(found, take, progress or (lambda done, total: None))
     if not ranks:
@@ -49,13 +55,16 @@ def analyze_traces(
     return {"ranks": [entry.as_dict() for entry in in_order], "notes": notes, "skipped": skipped}
 
 
-def _locate(path: Path, attempt: int | None) -> tuple[list[Sources], list[str]]:
+def _locate(
+    path: Path, attempt: int | None
+) -> tuple[list[Sources], list[str], garbage.Collections]:
     if is_run(path):
-        return find_in_run(path, attempt)
+        run = read_run(path, attempt)
+        return *find_in_run(run), garbage.recorded(run)
     if attempt is not None:
         raise PerfKitError(f"{path} is not a run folder, so it has no attempt {attempt}")
     if found := list(find_traces(path)):
-        return found, []
+        return found, [], {}
     raise PerfKitError(
         f"no trace in {path}: expected Kineto .json or .json.gz files, or Ascend output folders"
     )
@@ -81,8 +90,10 @@ class _Rank:
     ranges: Totals = field(default_factory=Totals)
     times: Attribution = field(default_factory=Attribution)
     notes: list[str] = field(default_factory=list)
+    unplaced_gc_ns: int = 0
 
-    def add(self, trace: Trace) -> None:
+    def add(self, trace: Trace, collections: garbage.Collections) -> None:
+        self.unplaced_gc_ns += garbage.add_collections(trace, collections)
         self.traces.append(str(trace.path))
         self.steps += summarize_steps(trace)
         self.times.add(trace)
@@ -96,7 +107,7 @@ class _Rank:
         idle, host = breakdowns.device_idle(self.times), breakdowns.host_time(self.times)
         return {
             "rank": self.rank,
-            "verdict": verdict(idle, host),
+            "verdict": verdict(idle, host, self.unplaced_gc_ns / 1000),
             "device_idle": idle,
             "host_time": host,
             "steps": sorted(self.steps, key=lambda row: (row["step"] is None, row["step"] or 0)),

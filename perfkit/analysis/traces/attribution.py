@@ -12,6 +12,7 @@ import numpy as np
 from perfkit.analysis.traces import host_names
 from perfkit.analysis.traces.closures import add_closures
 from perfkit.analysis.traces.device_gaps import find_gaps
+from perfkit.analysis.traces.garbage import GC
 from perfkit.analysis.traces.host_events import FRAME, OPERATOR
 from perfkit.analysis.traces.host_slices import HostThreads, Layer, Slices, Stack
 from perfkit.analysis.traces.intervals import Coverage, Ints
@@ -144,6 +145,8 @@ def _book(breakdown: Breakdown, slices: Slices, weights_ns: Ints, otherwise: Cau
         cause = host_names.cause_of_call(call) if call else "operator" if operator else otherwise
         if cause in ("operator", otherwise) and host_names.is_fetch(phase):
             cause = "loader"
+        elif phase == GC:
+            cause = "gc"
         time = breakdown.causes[cause]
         time.total_ns += ns
         time.names[operator or call or host_names.place_of(frame)] += ns

@@ -83,7 +83,7 @@ class HostThreads:
         self._is_phase = (self._kinds == RANGE) & np.array(
             [name in PHASES or host_names.is_fetch(name) for name in self._names], bool
         )
-        self.training = _training_threads(events)
+        self.training = training_threads(events)
         self.others = list(
             dict.fromkeys(
                 thread
@@ -140,7 +140,7 @@ class HostThreads:
         )
 
 
-def _training_threads(events: HostEvents) -> set[Hashable]:
+def training_threads(events: HostEvents) -> set[Hashable]:
     """With no step marked, the thread with the most events is taken to train."""
     autograd = {
         thread

@@ -16,7 +16,9 @@ StepTime = Literal[
 ]
 
 #: What the host was doing. Only a device's idle time can be `queued`.
-Cause = Literal["loader", "operator", "python", "sync", "copy", "allocation", "queued", "unknown"]
+Cause = Literal[
+    "loader", "operator", "python", "gc", "sync", "copy", "allocation", "queued", "unknown"
+]
 
 
 class TracedStep(TypedDict):

@@ -9,7 +9,7 @@ from perfkit.analysis.traces.find import Sources, find_traces
 from perfkit.core.errors import PerfKitError
 from perfkit.runs.layout import latest_attempt
 from perfkit.runs.lines import TraceLine
-from perfkit.runs.reader import read_run
+from perfkit.runs.record import Run
 
 
 def is_run(path: Path) -> bool:
@@ -17,9 +17,8 @@ def is_run(path: Path) -> bool:
     return path.is_dir() and any(map(latest_attempt, (path, *filter(Path.is_dir, path.iterdir()))))
 
 
-def find_in_run(path: Path, attempt: int | None) -> tuple[list[Sources], list[str]]:
+def find_in_run(run: Run) -> tuple[list[Sources], list[str]]:
     """The traces, and a note on each that is missing or holds less than was asked for."""
-    run = read_run(path, attempt)
     path = Path(run.path)
     found: list[Sources] = []
     notes = []

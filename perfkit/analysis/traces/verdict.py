@@ -20,6 +20,7 @@ _WHILE: dict[Cause, str] = {
     "loader": "the host was fetching a batch",
     "operator": "the host was running or launching operators",
     "python": "the host was between operators (in Python, or blocked)",
+    "gc": "the host was collecting garbage",
     "sync": "the host was waiting for the device",
     "copy": "the host was in a call that copies memory",
     "allocation": "the host was allocating or freeing memory",
@@ -29,25 +30,34 @@ _WHILE: dict[Cause, str] = {
 _ADVICE: dict[Cause, str] = {
     "loader": "Give the loader more workers, or less to do for each sample.",
     "operator": "Fewer and larger operators help: try a larger batch, or torch.compile.",
+    "gc": "Call gc.freeze() after set-up, and if your code calls gc.collect(), call it less often.",
     "copy": "Copy from pinned memory with non_blocking=True, and read back less often.",
     "allocation": "Keep shapes steady, and do not empty the allocator's cache in the loop.",
     "unknown": "Trace its operators too (on Ascend, set with_cpu: true and export: db).",
 }
 
 
-def verdict(idle: DeviceIdle | None, host: HostTime | None) -> list[str]:
+def verdict(idle: DeviceIdle | None, host: HostTime | None, unplaced_gc_us: float) -> list[str]:
     """The first entry says how much, and each of the others gives one reason."""
     if idle:
-        return list(_on_device(idle, host))
+        return [*_on_device(idle, host), *_unplaced(unplaced_gc_us, idle)]
     if host:
-        return list(_on_host(host))
+        return [*_on_host(host), *_unplaced(unplaced_gc_us, host)]
     return ["No device activity, operator or range was read from this trace."]
+
+
+def _unplaced(gc_us: float, time: HostTime) -> Iterator[str]:
+    if gc_us >= _NOTABLE_SHARE * time["span_us"]:
+        yield (
+            f"Garbage collection took {_time(gc_us)} at places that the trace does not show, so a "
+            "range or function may be blamed for it."
+        )
 
 
 def _on_host(host: HostTime) -> Iterator[str]:
     yield f"The trace holds no device activity, only {_time(host['span_us'])} of the host's time."
     for row in host["causes"]:
-        if row is host["causes"][0] or (row["cause"] == "loader" and _is_notable(row)):
+        if row is host["causes"][0] or (row["cause"] in ("loader", "gc") and _is_notable(row)):
             # On the CPU, operators are the work itself.
             advice = [] if row["cause"] == "operator" else _advice(row)
             yield " ".join([f"For {row['share']:.0%} of it, {_describe(row)}.", *advice])
@@ -115,6 +125,8 @@ def _places(row: CauseRow) -> str:
 
 def leading_places(row: CauseRow) -> list[str]:
     """The name, function and range that stand out in a cause, each with its part of it."""
+    if row["cause"] == "gc":  # It interrupts whatever happens to run.
+        return []
     # A fetch's range says no more than its cause does.
     ranges = [] if row["cause"] == "loader" else row["ranges"]
     kinds = {"in": row["names"], "under": row["functions"], "in the range": ranges}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfkit.analysis.summary_types import Summary
-from perfkit.analysis.traces import analyze_traces
+from perfkit.analysis.traces import analyze_traces, garbage
 from perfkit.analysis.traces.result import (
     TracedRank,
 )
@@ -15,6 +15,7 @@ from perfkit.analysis.words import counted
 from perfkit.core.text import printable
 from perfkit.render.page.tables import Table
 from perfkit.render.page.trace_tables import trace_tables
+from perfkit.runs.record import Run
 from perfkit.runs.source import is_url
 
 # A job that traces every rank may hold a thousand of them, and nobody reads that many here.
@@ -34,7 +35,7 @@ class TraceSection:
 
 
 def summarise_traces(
-    summary: Summary, progress: Callable[[float, float], None]
+    summary: Summary, run: Run, progress: Callable[[float, float], None]
 ) -> list[TraceSection]:
     windows = summary["traces"]
     # The first rank of each window comes before the second of any.
@@ -43,18 +44,19 @@ def summarise_traces(
     if names and is_url(summary["path"]):
         return [_left_out(names, "Traces are read only from a disk: copy the folder first.")]
     entries: list[TraceSection] = []
+    collections = garbage.recorded(run)
     for name in names[:_MOST_TRACES]:
-        entries += _summarise(Path(summary["path"]), name, progress)
+        entries += _summarise(Path(summary["path"]), name, collections, progress)
     if rest := names[_MOST_TRACES:]:
         entries.append(_left_out(rest, "`perfkit analyze` reads them all."))
     return entries
 
 
 def _summarise(
-    run: Path, name: str, progress: Callable[[float, float], None]
+    run: Path, name: str, collections: garbage.Collections, progress: Callable[[float, float], None]
 ) -> list[TraceSection]:
     try:
-        result = analyze_traces(run / name, progress)
+        result = analyze_traces(run / name, progress, collections=collections)
     except ValueError as error:  # A PerfKitError, or a path with a null byte in it.
         return [_skipped(name, str(error))]
     ranks = [

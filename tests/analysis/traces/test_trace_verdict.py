@@ -8,11 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perfkit.analysis.summary import summarise
 from perfkit.analysis.traces import analyze_traces, model
 from perfkit.analysis.traces.closures import CLOSURE
 from perfkit.core.text import plain_console
 from perfkit.render.page.trace_tables import trace_tables
+from perfkit.render.page.traces import summarise_traces
 from perfkit.render.traces import print_traces
+from perfkit.runs.reader import read_run
+from tests.rigs.records import write_run
 
 FETCH = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
 OPTIMIZER = "Optimizer.step#AdamW.step"
@@ -259,3 +263,35 @@ def test_attribution_matches_counting(tmp_path_factory, operators, fetches, kern
         (rank,) = analyze_traces(path)["ranks"]
     assert idle_us(rank) == idle
     assert self_us(rank["ops_by_self_time"]) == own
+
+
+def traced_run(folder, gc_us, *events):
+    """Step 5 is traced, and takes 100 ms."""
+    window = {"window": 1, "start": 5, "end": 6, "first_step": 5, "steps": 1, "path": "t.json"}
+    us = {"forward": 9_000, "gc": lambda rank, step: gc_us * (step == 5)}
+    write_run(folder, steps=9, us=us, lines=[{"kind": "trace", "status": "captured", **window}])
+    write(folder / "t.json", [named("ProfilerStep#5", 0, 100_000), *events])
+    return analyze_traces(folder)["ranks"][0]
+
+
+@pytest.mark.parametrize("kernels", [[], kernel(95_000, 95_000, 100_000)], ids=["host", "device"])
+def test_a_garbage_collection_is_not_blamed_on_the_range_that_was_open(tmp_path, kernels):
+    events = named("augment", 0, 62_000), frame("weakref.py(9): remove", 30_000, 30_010)
+    rank = traced_run(tmp_path, 60_000, *events, operator("aten::mm", 62_000, 100_000), *kernels)
+    said = " ".join(rank["verdict"])
+    assert "the host was collecting garbage" in said and "augment" not in said
+    assert self_us(rank["ranges_by_self_time"]) == {"gc": 60_000, "augment": 2_000}
+    assert "host collecting garbage 60.000 60%" in screen([rank])
+    run = read_run(tmp_path)
+    (section,) = summarise_traces(summarise(run), run, lambda *_: None)
+    assert section.figures["verdict"] == rank["verdict"]
+
+
+@pytest.mark.parametrize(
+    ("gc_us", "is_unplaced"),
+    [(0, False), (28_000, False), (15_000, True), (95_000, True)],
+)
+def test_a_range_keeps_its_time_unless_a_collection_fits_there(tmp_path, gc_us, is_unplaced):
+    rank = traced_run(tmp_path, gc_us, named("augment", 0, 70_000), operator("aten::mm", 0, 0))
+    assert self_us(rank["ranges_by_self_time"])["augment"] == 70_000
+    assert ("places that the trace does not show" in rank["verdict"][-1]) == is_unplaced
