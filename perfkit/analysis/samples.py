@@ -46,13 +46,14 @@ class Sampled(NamedTuple):
 class Samples:
     """Of the first few ranks. Samples share out a slot's time, and the host clock gives its sum."""
 
-    def __init__(self, host: StepTimes) -> None:
+    def __init__(self, host: StepTimes, *, into_workers: bool = True) -> None:
+        """Unless `into_workers`, a wait for a loader's workers stays where training waited."""
         unsteady = host.steps[~host.steady]
         #: The rows of the ranks that have samples.
         self.rows: list[int] = []
         self._by_phase: dict[str, list[Sampled]] = defaultdict(list)
         for row, record in enumerate(host.run.ranks[:RANKS_WITH_CALLS]):
-            if scaled := _scaled(record, list(_read(row, record)), unsteady.tolist()):
+            if scaled := _scaled(record, list(_read(row, record)), unsteady.tolist(), into_workers):
                 self.rows.append(row)
                 for each in scaled:
                     self._by_phase[phase_of(each.slot)].append(each)
@@ -96,7 +97,9 @@ def _read_lines_alone(row: int, record: RankRecord) -> Iterator[Sampled]:
                 yield Sampled(row, step, slot, (frame,), seconds, 1)
 
 
-def _scaled(record: RankRecord, sampled: list[Sampled], unsteady: list[int]) -> list[Sampled]:
+def _scaled(
+    record: RankRecord, sampled: list[Sampled], unsteady: list[int], into_workers: bool
+) -> list[Sampled]:
     table, left_out = record.host, set(unsteady)
     is_steady = ~np.isin(table.steps, unsteady)
     steady = (each for each in sampled if each.step not in left_out and each.seconds)
@@ -105,7 +108,8 @@ def _scaled(record: RankRecord, sampled: list[Sampled], unsteady: list[int]) -> 
         us = float(table.us[slot][is_steady].sum(dtype=np.float64)) if slot in table.us else 0.0
         if (factor := (us + table.tail_us.get(slot, 0)) / 1e6 / total_s(group)) > 0:
             group = _times(group, factor)
-            work = workers.busiest([record], trains=_FETCHING[slot]) if slot in _FETCHING else None
+            is_followed = into_workers and slot in _FETCHING
+            work = workers.busiest([record], trains=_FETCHING[slot]) if is_followed else None
             scaled += _with_workers(group, work) if work and work.scaled else group
     return scaled
 

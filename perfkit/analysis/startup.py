@@ -20,6 +20,8 @@ _LEAST_WARM_UP_S = 0.05
 _MOST_LINES_A_PHASE = 3
 # A first step that fetched this many times the usual number of batches threw most of them away.
 _SKIPPING_RATIO = 10
+#: The stage of warm-up in which training waits for a loader that has workers.
+STARTING_WORKERS = "the loader workers' start and first batches"
 
 
 def startup_s(record: RankRecord) -> float | None:
@@ -67,6 +69,10 @@ def reads_a_stream(record: RankRecord) -> bool:
     return any(line.get("iterable") for line in record.lines_of(LoaderLine))
 
 
+def has_workers(record: RankRecord) -> bool:
+    return any(line.get("num_workers") for line in record.lines_of(LoaderLine))
+
+
 def skipping_s(record: RankRecord) -> float:
     return first_fetch_excess_s(record) if skipped_batches(record) else 0.0
 
@@ -81,18 +87,28 @@ def warm_up_rows(host: StepTimes) -> list[WarmUpRow]:
         return []
     only_warm_up = copy.copy(host)
     only_warm_up.steady = host.warm_up
-    samples, steps = Samples(only_warm_up), set(host.steps[host.warm_up].tolist())
-    skips = skipping_s(host.run.ranks[0]) >= _LEAST_WARM_UP_S
+    samples = Samples(only_warm_up, into_workers=False)  # Theirs are of the whole run.
+    steps = set(host.steps[host.warm_up].tolist())
     found: list[WarmUpRow] = []
     for phase, us in host.phase_us.items():
         phase_s = float(us[0, host.warm_up].sum(dtype=np.float64)) / 1e6
         sampled = [each for each in samples.of(phase) if each.row == 0 and each.step in steps]
-        stage = stages.SKIPPING if skips and phase == "data" else None
+        stage = _stage_of_data(host.run.ranks[0]) if phase == "data" else None
         shares = _shares_by_line(sampled)
-        for where, share in ({next(iter(shares)): 1.0} if stage else shares).items():
+        if stage == stages.SKIPPING:
+            shares = {next(iter(shares)): 1.0}
+        for where, share in shares.items():
             if (seconds := share * phase_s) >= _LEAST_WARM_UP_S:
-                found.append({"phase": phase, "where": where, "seconds": seconds, "stage": stage})
+                # Time at a line is that line's own, and no worker's start.
+                named = None if where and stage == STARTING_WORKERS else stage
+                found.append({"phase": phase, "where": where, "seconds": seconds, "stage": named})
     return sorted(found, key=lambda row: -row["seconds"])
+
+
+def _stage_of_data(record: RankRecord) -> str | None:
+    if skipping_s(record) >= _LEAST_WARM_UP_S:
+        return stages.SKIPPING
+    return STARTING_WORKERS if has_workers(record) else None
 
 
 def _line(sampled: Sampled) -> str | None:

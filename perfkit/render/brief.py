@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from itertools import accumulate
 from typing import NamedTuple
 
 from perfkit.analysis.summary_types import HotLine, Summary
@@ -31,7 +30,9 @@ def fitted(
     summary: Summary, topics: Collection[str], details: Details, fits: Callable[[Details], bool]
 ) -> Details:
     """Those that are always shown, and as many of the others as fit."""
-    names = list(accumulate((name for name, _ in details.facts), lambda above, name: name or above))
+    names: list[str] = []
+    for name, _ in details.facts:
+        names.append(name or names[-1])
 
     def only(kept: list[str | HotLine]) -> Details:
         facts = [fact for fact, name in zip(details.facts, names, strict=True) if name in kept]

@@ -60,6 +60,9 @@ def _warm_up(summary: Summary) -> list[str]:
     share = summary["warm_up"]["wall_s"] / (summary["wall_s"] or 1)
     compiling_s = summary["ranks"][0]["phases_s"]["compile"]
     of_it = f", and compiling took {duration(compiling_s)}" * bool(compiling_s)
+    longest = next(iter(summary["warm_up_lines"]), None)
+    if longest and longest["stage"] and not compiling_s:
+        of_it = f", and {duration(longest['seconds'])} of it went to {longest['stage']}"
     return [f"The warm-up was {share:.0%} of the run{of_it}."] * (share >= _LONG_WARM_UP_SHARE)
 
 

@@ -89,6 +89,17 @@ def test_with_no_finding_a_long_warm_up_is_named(tmp_path):
     )
 
 
+@pytest.mark.parametrize("slow_us", [{}, {"callbacks/Slow": 15_000}])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_long_wait_for_workers_first_batches_is_named(tmp_path, slow_us, workers):
+    us = HEALTHY_US | slow_us | {"data": lambda rank, step: 5e6 * (step == 0) + 1e6 * (step == 1)}
+    path = write_run(tmp_path, us=us, lines=[{"kind": "loader", "num_workers": workers}])
+    out = " ".join(printed(path).split())
+    named = "the loader workers' start and first batches"
+    assert f"s: {named if workers else 'data'} 6.00 s" in out
+    assert (f"6.00 s of it went to {named}" in out) == (workers and not slow_us)
+
+
 def test_no_finding_means_little_unless_the_whole_run_was_seen(tmp_path):
     write_run(tmp_path, ranks=3)
     (tmp_path / "attempt001-rank00001.jsonl").unlink()

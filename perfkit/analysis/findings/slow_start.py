@@ -14,7 +14,6 @@ from perfkit.analysis.step_times import StepTimes
 from perfkit.analysis.whole_job_types import WarmUpRow
 from perfkit.analysis.words import duration, name_ranks
 from perfkit.core import stages
-from perfkit.runs.lines import LoaderLine
 from perfkit.runs.record import RankRecord, Run
 from perfkit.runs.startup_row import StartupRow
 
@@ -148,7 +147,7 @@ def _is_a_one_off(record: RankRecord, excess_s: float) -> bool:
     if not excess_s:
         return False
     later_s = record.host.us["data"][1:] / 1e6
-    has_workers = any(line.get("num_workers") for line in record.lines_of(LoaderLine))
+    has_workers = startup.has_workers(record)
     is_resumed = bool(record.header.get("first_step"))
     stands_out = excess_s >= max(_LEAST_FETCHES * float(np.mean(later_s)), 2 * later_s.max())
     return stands_out and (not has_workers or (is_resumed and startup.reads_a_stream(record)))

@@ -2,7 +2,9 @@
 
 import pytest
 
+from perfkit.analysis.startup import STARTING_WORKERS
 from tests.analysis.findings.synthetic import BASE_US, causes, load, loader, on, only
+from tests.rigs.calls import calls
 
 STEPS = 100
 
@@ -109,6 +111,18 @@ def test_what_a_system_does_not_offer_is_absent_with_the_reason(report, system, 
         assert (shares["computing_share"], shares["blocked_share"]) == (0.5, None)
     else:
         assert found["workers"] is None
+
+
+def test_the_wait_for_workers_to_start_is_not_given_to_a_line_that_ran_beside_it(report):
+    waiting = "torch/utils/data/dataloader.py:9 in _try_get_data"
+    fetching = calls(("data", 4.9, waiting), ("data", 0.1, "train.py:3 in __iter__"))
+    fetching["rows"] = [(0, *row[1:]) for row in fetching["rows"]]
+    reading = {"first": 0, "nodes": calls(("data", 1, "set.py:7 in __getitem__"))["nodes"]}
+    reading["samples"] = [(0, "reading", False, 10.0, 100)]
+    lines = [loader(num_workers=2), fetching, workers_line(2, 0.2, 1.0) | reading]
+    first, second, *_ = report({"data": on(5e6, steps=[0])}, lines=lines)["warm_up_lines"]
+    assert (first["stage"], first["seconds"]) == (STARTING_WORKERS, pytest.approx(4.9))
+    assert (second["stage"], second["where"]) == (None, "train.py:3 in __iter__")
 
 
 def gil_line(first, last, waited_share, native_share=0.0):
