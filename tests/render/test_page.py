@@ -44,7 +44,14 @@ for (const [name, source] of Object.entries(pages)) for (const width of [1200, 3
     const boxes = [...page.querySelectorAll("details[open] > .flame button")];
     const share = (box) => Math.round(100 * box.offsetWidth / box.parentNode.offsetWidth);
     const flame = [boxes.map(share), (boxes.at(-1)?.click(), boxes.map(share))];
+    const isWrapped = (part) => {
+      const words = page.createRange();
+      words.selectNodeContents(part);
+      return words.getClientRects().length > 1;
+    };
+    const wrapped = [...page.querySelectorAll(".tiles :is(dt, b, span)")].filter(isWrapped);
     seen[`${name} ${width}`] = {
+      wrapped: wrapped.map((part) => part.innerText),
       folded: folded.map((details) => details.parentNode.id),
       tips, flame, faults: view.faults, ran: !!view.ran, text: page.body.innerText,
       requests: view.performance.getEntriesByType("resource").length,
@@ -74,6 +81,9 @@ def folders(tmp_path_factory):
         return [{"kind": "stuck", **state, "collectives": 100 + (rank != 2)}]
 
     timer = {"count": 1, "total_s": 1, "min_s": 1, "max_s": 1, "buckets": [0], "counts": [1]}
+    flops = {"kind": "counts", "name": "flops", "steps": [*range(100)], "in_validation": 0}
+    flops["values"] = [9e9] * 100
+    peak = {"kind": "host_peak", "bytes": 10**9, "is_lower_bound": True}
     late_us = {**HEALTHY_US, "data": lambda rank, step: 15_000 * (rank == 517) * (step >= 70)}
     rising_us = {"forward": lambda rank, step: 9_000 + 1_000 * (step // 100_000)}
     return {
@@ -82,6 +92,7 @@ def folders(tmp_path_factory):
         "long": write("long", steps=1_000_000, us=rising_us, settings={"every_n": 1000}),
         "hang": write("hang", ranks=4, status=None, lines=stuck),
         "empty": write("empty", steps=0),
+        "tiles": write("tiles", facts={"positions": 800, "padding": 300}, lines=[flops, peak]),
         "hostile": write(
             "hostile",
             us={**HEALTHY_US, f"callbacks/{HOSTILE}": 9_000},
@@ -156,6 +167,11 @@ def test_in_a_browser_no_page_errs_fetches_or_overflows(seen, pages):
         assert (page["faults"], page["requests"], page["overflow"]) == ([], 0, 0), name
         assert page["sections"][0] == "findings"
         assert not re.search(r"\b(nan|NaN|None|undefined|inf)\b", page["text"]), name
+
+
+def test_in_a_browser_no_tile_wraps(seen):
+    assert "GFLOP/s" in seen["tiles 1200"]["text"]
+    assert [name for name, page in seen.items() if page["wrapped"]] == []
 
 
 def test_in_a_browser_users_text_stays_text(seen):
