@@ -2,9 +2,9 @@
 
 A thread that wakes gets the GIL only when its holder lets go, or after Python's switch interval of
 5 ms. Samples would then land on calls that release the GIL, and never on the Python before them.
-So for the last few milliseconds of the sampler's sleep the interval is as short as it can be. That
-costs nothing while no thread asks for the GIL. Linux lets a timed wait run 50 µs over, which is
-longer than most bursts of Python, so the sampler's own thread asks for exact timers too.
+So for the last few milliseconds of the sampler's sleep the interval is very short. That costs
+nothing while no thread asks for the GIL. Linux lets a timed wait run 50 µs over, which is longer
+than most bursts of Python, so the sampler's own thread asks for exact timers too.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ LEAD_S = 0.006
 
 _LEAST_SLEEP_S, _MOST_LATE_S, _LONGEST_SLEEP_S = 0.002, 0.015, 0.02
 _TIMEOUTS_SLACK, _OTHER_WAKES = 1.15, 2
-_SHORTEST_S = 1e-6
+# Under 10 µs a wait for the GIL is over before the thread has left its core. It then spins, and
+# where training needs that core, a sample takes 4 ms from it. An odd value is told from the job's.
+_SHORT_US = 13
+_SHORT_S = _SHORT_US * 1e-6
 # Python rounds an interval down to whole microseconds.
 _ROUNDING_S = 0.5e-6
 _PR_SET_TIMERSLACK = 29
@@ -47,12 +50,16 @@ def hide_from_the_job(patches: Patches) -> None:
 
 def _jobs_interval(get: Function) -> float:
     interval_s: float = get()
-    return _jobs_interval_s or interval_s if interval_s <= _SHORTEST_S else interval_s
+    return _jobs_interval_s or interval_s if _is_ours(interval_s) else interval_s
+
+
+def _is_ours(interval_s: float) -> bool:
+    return round(interval_s * 1e6) == _SHORT_US
 
 
 def put_back() -> None:
     """Unless the job has set another since."""
-    if getswitchinterval() <= _SHORTEST_S < _jobs_interval_s:
+    if _jobs_interval_s and _is_ours(getswitchinterval()):
         setswitchinterval(_jobs_interval_s + _ROUNDING_S)
 
 
@@ -105,11 +112,11 @@ class PunctualSleep:
         if not self._has_exact_timers and sys.platform == "linux":
             self._has_exact_timers = True
             ctypes.PyDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1))
-        if self._another_thread_is_busy(training_thread):
+        if self._another_thread_is_busy(training_thread) or getswitchinterval() < _SHORT_S:
             return list(chain(asleep, then))
         _jobs_interval_s = getswitchinterval()
         try:
-            setswitchinterval(_SHORTEST_S)
+            setswitchinterval(_SHORT_S + _ROUNDING_S)
             return list(chain(asleep, then))
         finally:
             put_back()

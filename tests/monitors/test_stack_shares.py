@@ -100,3 +100,13 @@ def test_a_worker_that_is_forked_meanwhile_gets_the_jobs_interval(monkeypatch, o
     monkeypatch.setattr(switch_interval, "time", type("time", (), {"sleep": fork}))
     sleep(0.001, None, ())
     assert codes == [(True, 0)]
+
+
+def test_a_job_whose_interval_is_shorter_than_ours_keeps_it(monkeypatch, own_interval):
+    sys.setswitchinterval(5e-6)
+    during, before = [], sys.getswitchinterval()
+    monkeypatch.setattr(time, "sleep", lambda _: during.append(sys.getswitchinterval()))
+    sleep = switch_interval.PunctualSleep()
+    monkeypatch.setattr(sleep, "_another_thread_is_busy", lambda _: False)
+    sleep(0.001, None, ())
+    assert during == [before] == [sys.getswitchinterval()]
