@@ -17,7 +17,7 @@ from perfkit.recording.between_cells import SLOT
 from perfkit.recording.ledger import Ledger, Position
 from perfkit.recording.timeline import OTHER
 
-#: A shorter pause may be missed.
+#: During a pause. Its start is noticed with the next stack sample.
 LOOK_EVERY_S = 0.05
 # The ledger keeps only so many pauses, and a busy cell's collections could push a mark out.
 _MARK_EVERY_NS = 1_000_000_000
@@ -42,10 +42,6 @@ class CellWatch:
         self._pause: Position | None = None
         self._marked_ns = 0
         self._is_asked = True
-
-    @property
-    def is_in_notebook(self) -> bool:
-        return self._cell is not None
 
     def note_cell(self) -> None:
         """On the training thread, as a step begins. It does nothing unless it was asked for."""

@@ -80,8 +80,6 @@ class Watchdog(Monitor):
             self._wait_for_next_cell()
             return
         self.period_s = self._sample() or Monitor.period_s
-        if self._cells.is_in_notebook:
-            self.period_s = min(self.period_s, cells.LOOK_EVERY_S)
         if self._ledger.thread is not None:
             self.period_s = min(self.period_s, self._look_at_other_threads() or self.period_s)
             self.check()
@@ -90,8 +88,14 @@ class Watchdog(Monitor):
         """Gives the seconds until the next tick, which comes just before the next sample."""
         ledger = self._ledger
         early_s = (self._due_ns - ledger.clock_ns()) / 1e9
-        is_due = ledger.thread is not None and self._due_ns and early_s <= switch_interval.LEAD_S
-        if is_due and (sleep_s := self._sleep.seconds_for(early_s)):
+        if early_s > switch_interval.LEAD_S:  # A sample now would land where the GIL is let go.
+            self._sleep.rest()
+            return early_s - switch_interval.LEAD_S
+        if (
+            ledger.thread is not None
+            and self._due_ns
+            and (sleep_s := self._sleep.seconds_for(early_s))
+        ):
             period_s = self._sampler.sample(partial(self._sleep, sleep_s, ledger.thread))
         else:
             period_s = self._sampler.sample()

@@ -199,3 +199,12 @@ def test_nothing_of_a_cell_is_kept(rig):
     rig.wait(1)
     rig.cell("train()")
     assert rig.finish()[1] == [(9, 2)]
+
+
+def test_a_cell_is_sampled_as_rarely_as_a_script_and_not_before_a_sample_is_due(rig):
+    rig.cell("train(); wait(1); train(6_000); wait(1); rig.period_s = rig.watchdog.period_s")
+    assert rig.period_s > 0.1
+    rig.cell("train()\nfor _ in range(20): rig.clock.pass_us(1000); rig.watchdog.tick()")
+    rig.train()
+    rig.finish()
+    assert sum(row[-1] for line in rig.of_kind("calls") for row in line["rows"]) <= 3
