@@ -23,7 +23,7 @@ from perfkit.recording.timeline import DATA
 from perfkit.runs.lines import RANKS_WITH_CALLS
 from perfkit.runs.workers_line import WorkerMemoryLine
 
-_BUSY_PERIOD_S, _IDLE_PERIOD_S = 0.25, 1.0
+_BUSY_PERIOD_S, _IDLE_PERIOD_S, _LONGEST_PERIOD_S = 0.25, 1.0, 2.0
 # Workers are looked at more rarely as they age, but before many of their messages wait.
 _SHARE_OF_AGE, _MESSAGES_A_TICK = 0.05, 8
 # Soon at first, so that a report on a job that has just started has them.
@@ -41,6 +41,14 @@ class _Process:
     totals: Totals = field(default_factory=Totals)
     #: Held back until it is known whether the loader is for training.
     messages: deque[Message] = field(default_factory=lambda: deque(maxlen=_MOST_HELD_MESSAGES))
+
+
+def period_for(ages_s: list[float]) -> float:
+    """The seconds until the next look at workers of these ages."""
+    if not ages_s:
+        return _IDLE_PERIOD_S
+    period_s = min(_SHARE_OF_AGE * min(ages_s), _MESSAGES_A_TICK / len(ages_s))
+    return min(max(period_s, _BUSY_PERIOD_S), _LONGEST_PERIOD_S)
 
 
 class Workers(Monitor):
@@ -82,19 +90,13 @@ class Workers(Monitor):
 
     def tick(self) -> None:
         self._collect(last=False)
-        self.period_s = self._next_period_s()
+        now_s = time.monotonic()
+        self.period_s = period_for([now_s - each.seen_s for each in self._processes.values()])
         if self._processes and memory.IS_OFFERED:
             self._read_memory()
-        if time.monotonic() > self._written_s + self._write_every_s:
+        if now_s > self._written_s + self._write_every_s:
             self._write_every_s = min(2 * self._write_every_s, _RAREST_WRITE_S)
             self._write()
-
-    def _next_period_s(self) -> float:
-        if not self._processes:
-            return _IDLE_PERIOD_S
-        age_s = time.monotonic() - max(each.seen_s for each in self._processes.values())
-        period_s = min(_SHARE_OF_AGE * age_s, _MESSAGES_A_TICK / len(self._processes))
-        return min(max(period_s, _BUSY_PERIOD_S), _IDLE_PERIOD_S)
 
     def close(self) -> None:
         self._collect(last=True)
