@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from perfkit.core import locations
 from perfkit.devices.flight_recorder import Entry
+from perfkit.monitors.collectives.probe import issued_in
 from perfkit.runs.groups_line import Call, GroupState, first_unfinished
 
 # Ranks that disagree block within a few calls of each other.
@@ -40,7 +41,7 @@ def read_groups(entries: Sequence[Entry], training_since_ns: int) -> list[GroupS
         for library in libraries:
             own = by_group[name, library]
             calls = calls_of(own, training_since_ns)
-            issued = _issued(group) if library == libraries[0] else None
+            issued = issued_in(group) if library == libraries[0] else None
             p2p = [entry for entry in own if entry.is_p2p]
             # gloo counts sends and receives, and does not record them.
             counts_more = library == "gloo" and calls and (issued or 0) > calls[-1]["number"]
@@ -63,13 +64,6 @@ def _libraries(config: str) -> list[str]:
     """Of `cpu:gloo,cuda:nccl`, the accelerator's comes first: the group's count is its count."""
     names = {part.rpartition(":")[2] for part in config.split(",")}
     return sorted(names, key=lambda name: (name == "gloo", name))
-
-
-def _issued(group: dist.ProcessGroup) -> int | None:
-    try:
-        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def calls_of(entries: Sequence[Entry], training_since_ns: int) -> list[Call]:

@@ -18,7 +18,15 @@ def collectives_issued() -> int | None:
         return None
     try:
         groups = [group for group in list(dist.distributed_c10d._world.pg_map) if group.size() > 1]
-        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return None
+    counts = list(map(issued_in, groups))
+    return None if None in counts else sum(filter(None, counts))
+
+
+def issued_in(group: dist.ProcessGroup) -> int | None:
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
     except (AttributeError, RuntimeError):
         return None
 
