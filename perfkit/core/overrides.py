@@ -12,8 +12,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter, getitem
-from types import FunctionType
+from operator import getitem
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -89,19 +89,13 @@ class _Attribute:
         self._own: Any = vars(cls).get(name, _ABSENT)
         #: Dynamo cannot trace a `super()` that gives None.
         self._is_none = getattr(cls, name) is None
+        self._is_module_call = self._is_none and name == MODULE_CALL
+        self._is_function = type(self._own) is FunctionType
         #: These three are by the instance's id. The innermost wrapper is first.
         self._wrappers: dict[int, tuple[Wrapper, ...]] = {}
         #: The wrapper of each instance that has only one.
         self._lone: dict[int, Wrapper] = {}
         self._instances: dict[int, weakref.ref[Any]] = {}
-        #: Gives the method of an instance that has none of its own, with no search for it.
-        self._bind: Callable[[Any], Any] | None = None
-        if self._is_none and name == MODULE_CALL:
-            self._bind = attrgetter("_call_impl")
-        elif type(self._own) is FunctionType:
-            self._bind = self._own.__get__
-        elif self._own is _ABSENT and not self._is_none:
-            self._bind = lambda instance: getattr(super(cls, instance), name)
         dynamo.never_compile(_Attribute.__get__, _Attribute.__set__, nor_callees=True)
 
     def add(self, instance: Any, wrapper: Wrapper) -> None:
@@ -144,13 +138,22 @@ class _Attribute:
                     type.__setattr__(self._cls, self._name, self._own)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """The usual case comes first, since a step fetches five such methods."""
+        """The usual cases come first, since a step fetches five such methods.
+
+        `MethodType(f, x)` is `partial(f, x)`, and measured 0.5 µs less in a step's cold caches.
+        """
         if not is_dynamo_compiling() and owner is self._cls:
-            wrapper, bind = self._lone.get(id(instance)), self._bind
-            if wrapper and bind and self._name not in instance.__dict__:
-                if self._is_none:  # Only `Module` itself looks at this one.
-                    return partial(wrapper, bind(instance))
-                _set_call(wrapped := _Wrapped(), partial(wrapper, bind(instance)))
+            wrapper = self._lone.get(id(instance))
+            if wrapper and self._name not in instance.__dict__:
+                if self._is_module_call:  # Only `Module` itself looks at this one.
+                    return MethodType(wrapper, instance._call_impl)
+                if self._is_function:
+                    method = MethodType(self._own, instance)
+                elif self._own is _ABSENT and not self._is_none:
+                    method = getattr(super(self._cls, instance), self._name)
+                else:
+                    return self._look_up(instance, owner)
+                _set_call(wrapped := _Wrapped(), MethodType(wrapper, method))
                 return wrapped
         return self._look_up(instance, owner)
 
@@ -177,7 +180,7 @@ class _Attribute:
             if value is None and name == MODULE_CALL:
                 value = instance._call_impl
             if value is not None:
-                call, value = partial(wrapper, value), _Wrapped()
+                call, value = MethodType(wrapper, value), _Wrapped()
                 _set_call(value, call)
         return value
 
@@ -212,14 +215,14 @@ class _Wrapped:
     # A function that is called through a wrapper, and is the function itself in all else. So what
     # keeps its `__func__`, as a scheduler does, or copies it, takes nothing of ours along.
 
-    # A call goes straight to the `partial` in this slot. With an `__init__` and a `__call__` of
+    # A call goes straight to the wrapper in this slot. With an `__init__` and a `__call__` of
     # Python's, fetching and calling a wrapped method measured 1.3 µs, against 0.9 µs.
     __slots__ = ("__call__", "__weakref__")
-    __call__: partial[Any]
+    __call__: MethodType
 
     @property
     def _function(self) -> Any:
-        return self.__call__.args[0]
+        return self.__call__.__self__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._function, name)
