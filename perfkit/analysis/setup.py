@@ -30,6 +30,7 @@ def describe(run: Run) -> Setup | None:
         "generation_cache": None,
         "embedding_parameters": None,
         "unused_gradients": None,
+        "discarded_gradients": None,
         "profiled_steps": None,
         "emulated_dtypes": None,
         "mesh": None,

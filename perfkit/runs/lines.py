@@ -287,6 +287,8 @@ class RecordedSetup(TypedDict, total=False):
     #: In tables that get dense gradients, and that no other layer shares.
     embedding_parameters: OnErrorOmit[Count | None]
     unused_gradients: OnErrorOmit[UnusedGradients | None]
+    #: Zeroed before their optimizer steps. The share is of all backward passes' gradients.
+    discarded_gradients: OnErrorOmit[UnusedGradients | None]
     #: The longest span in which a profiler of the user's was recording at every look.
     profiled_steps: OnErrorOmit[Count | None]
     #: The half-precision ones that the CPU has no fast products for.

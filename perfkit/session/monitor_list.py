@@ -7,6 +7,7 @@ from perfkit.monitors.bandwidth import BandwidthProbes
 from perfkit.monitors.collectives.monitor import Collectives
 from perfkit.monitors.deepspeed import DeepSpeedUpdate
 from perfkit.monitors.device_sensors import DeviceSensors
+from perfkit.monitors.discarded_gradients import DiscardedGradientWatch
 from perfkit.monitors.fetches import FetchClock
 from perfkit.monitors.frozen_models import FrozenModels
 from perfkit.monitors.generation import Generation
@@ -40,6 +41,7 @@ MONITORS: tuple[type[Monitor], ...] = (
     Generation,
     FrozenModels,
     UnusedGradientWatch,
+    DiscardedGradientWatch,
     SetupMonitor,
     HostMemoryMonitor,
     DeviceMemoryMonitor,

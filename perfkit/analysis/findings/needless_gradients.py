@@ -10,6 +10,7 @@ from perfkit.analysis.findings.finding import Advice, Finding
 from perfkit.analysis.findings.limits import UNEVEN_SHARE
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.words import prefixed
+from perfkit.runs.lines import UnusedGradients
 
 # Half of a layer's backward is for its weights. The half for its input may still be needed.
 _WEIGHTS_SHARE = 0.5
@@ -18,7 +19,30 @@ _TABLE_SHARE, _UPDATE_SHARE = 0.75, 0.25
 
 
 def unused(replay: Replay) -> list[Finding]:
-    found = setup.recorded(replay.times.run.ranks[0]).get("unused_gradients")
+    return _for_nothing(
+        replay,
+        setup.recorded(replay.times.run.ranks[0]).get("unused_gradients"),
+        "backward computes gradients that no optimizer uses, for {share:.0%} of the parameters, "
+        "most of them in {module}",
+        "If it is meant to be frozen, call `requires_grad_(False)` on it; `eval()` does not do "
+        "that. If it is meant to learn, give it to the optimizer.",
+    )
+
+
+def discarded(replay: Replay) -> list[Finding]:
+    return _for_nothing(
+        replay,
+        setup.recorded(replay.times.run.ranks[0]).get("discarded_gradients"),
+        "{share:.0%} of the gradients that backward computes are zeroed before their optimizer "
+        "steps, most of them in {module}",
+        "Another optimizer's loss reaches it. If that loss only reads its output, `detach()` the "
+        "output. If the loss must pass through it, call `requires_grad_(False)` on it meanwhile.",
+    )
+
+
+def _for_nothing(
+    replay: Replay, found: UnusedGradients | None, message: str, remedy: str
+) -> list[Finding]:
     if not found or "backward" not in replay.work_us:
         return []
     removed_us = replay.work_us["backward"] * np.float32(_WEIGHTS_SHARE * min(found["share"], 1))
@@ -29,14 +53,8 @@ def unused(replay: Replay) -> list[Finding]:
     finding = Finding(
         cause="backward",
         ranks=[],
-        message=(
-            f"backward computes gradients that no optimizer uses, for {found['share']:.0%} of the "
-            f"parameters, most of them in {module}"
-        ),
-        advice=Advice(
-            "If it is meant to be frozen, call `requires_grad_(False)` on it; `eval()` does not "
-            "do that. If it is meant to learn, give it to the optimizer."
-        ),
+        message=message.format(share=found["share"], module=module),
+        advice=Advice(remedy),
         evidence={"unused_parameters": found["parameters"], "share": replay.share(gains_us)},
         explains={"backward": removed_us},
     )

@@ -52,6 +52,7 @@ RULES: tuple[Rule, ...] = (
     left_on.profiler,
     padding.padding,
     needless_gradients.unused,
+    needless_gradients.discarded,
     needless_gradients.dense_tables,
     threads.crowded_cores,
     overheads.costly_phases,
