@@ -1,4 +1,4 @@
-"""Calling the monitors between steps, and only when one of them has something to do."""
+"""Calling the monitors between steps, each only when it has something to do."""
 
 from __future__ import annotations
 
@@ -6,25 +6,32 @@ from collections.abc import Callable
 
 from perfkit.core.monitor import NEVER
 
+#: Gives the next step at which it needs a call, or None if it is off.
+Listener = Callable[[int], int | None]
+
 
 class StepCalls:
     def __init__(self) -> None:
-        #: Each gives the next step at which it needs a call, or None if it is off.
-        self.listeners: list[Callable[[int], int | None]] = []
+        self.listeners: list[Listener] = []
         #: No call is needed before this step begins.
         self.due_step = 0
-        self._is_requested = False
+        self._is_requested = True
+        #: In the listeners' order.
+        self._due_steps: dict[Listener, int] = {}
 
     def call_at_next_step(self) -> None:
-        """From any thread: call them as the next step begins."""
+        """From any thread: call them all as the next step begins."""
         self._is_requested = True
         self.due_step = 0
 
     def call(self, step: int) -> None:
-        self._is_requested = False
-        due_step = NEVER
-        for listener in self.listeners:
-            due_step = min(due_step, listener(step) or NEVER)
-        self.due_step = due_step
+        if self._is_requested:
+            self._is_requested = False
+            self._due_steps = dict.fromkeys(self.listeners, step)
+        due_steps = self._due_steps
+        for listener, due_step in due_steps.items():
+            if due_step <= step:
+                due_steps[listener] = listener(step) or NEVER
+        self.due_step = min(due_steps.values(), default=NEVER)
         if self._is_requested:
             self.due_step = 0
