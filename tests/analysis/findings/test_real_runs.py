@@ -95,7 +95,7 @@ def test_losses_that_are_kept_with_their_graphs_are_memory_growth(tmp_path):
     def keep_a_loss():
         # Too large for the C library to serve from memory that earlier tests have freed.
         kept.append((torch.ones(10_000_000) * weight).sum())
-        time.sleep(0.05)
+        time.sleep(0.25)  # Memory is sampled twice a second, and a trend takes several samples.
 
     options = {"batches": 16, "settings": {"every_n": 1}, "plants": {"other": keep_a_loss}}
     report = train(tmp_path, **options).report()
