@@ -47,12 +47,6 @@ class Worker:
         address_space.spare()
         self._thread.start()
 
-    def wake(self) -> None:
-        try:  # noqa: SIM105, as `suppress` costs three more calls on the training thread.
-            self._asleep.release()
-        except RuntimeError:  # It has been woken already.
-            pass
-
     def _run(self) -> None:
         task = self.task
         tick = self._guard.wrap(task.name, task.tick)
@@ -63,8 +57,9 @@ class Worker:
 
     def stop(self) -> None:
         """Have the task close, and wait a bounded time for that."""
-        self._stopping = True
-        self.wake()
+        if not self._stopping:
+            self._stopping = True
+            self._asleep.release()
         self._wait_for_finalizers()
         if self._thread.is_alive():
             limit_s = self.task.close_within_s

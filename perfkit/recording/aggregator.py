@@ -86,7 +86,7 @@ class Aggregator(BackgroundTask):
         self._blocks_are_due = False
         self._timers: dict[str, dict[str, Durations]] = {}
         self._flushed_s = time.monotonic()
-        self._window_ended_s = self._gauges_due_s = 0.0
+        self._gauges_due_s = 0.0
         self._has_steps = False
         #: After the last one written. It lets a reader tell that lines before `end` are missing.
         self._next_step = 0
@@ -104,14 +104,11 @@ class Aggregator(BackgroundTask):
         self._worker.stop()
 
     def _on_window(self) -> None:
-        """On the training thread. A window is written at once, and short ones at the next tick.
+        """On the training thread. The window waits for the next tick.
 
-        A wake costs training more than the sums do.
+        A wake would cost training more than the sums do.
         """
         self._blocks_are_due = True
-        began_s, self._window_ended_s = self._window_ended_s, time.monotonic()
-        if self._window_ended_s > began_s + self.period_s:
-            self._worker.wake()
 
     def _on_drop(self, clock: Clock) -> None:
         self._record_writer.dropped[f"steps on the {clock} clock"] += 1
