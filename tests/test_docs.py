@@ -147,6 +147,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+def test_no_page_has_the_marks_of_a_merge_conflict():
+    assert not [page for page in PAGES if re.search("^(<{7}|>{7}) ", page.read_text(), re.M)]
+
+
 def test_the_readme_links_to_every_page():
     readme = README.read_text()
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []

@@ -73,7 +73,7 @@ class TraceWindow(_Block):
     )
     dir: Folder = Field(default=None, description="Where traces go, if not in the run folder.")
     with_cpu: Flag = Field(
-        default=False, description="Trace host activity too. On CPU it is always traced."
+        default=False, description="On an NPU, trace the host too. Elsewhere it always is."
     )
     with_stack: Flag = Field(default=False, description="Record each operator's Python stack.")
     with_memory: Flag = Field(default=False, description="Record allocations.")
