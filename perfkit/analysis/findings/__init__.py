@@ -8,7 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from perfkit.analysis.findings import after_trace, garbage, gil, hangs, rules, stalls, threads
+from perfkit.analysis.findings import (
+    after_trace,
+    garbage,
+    gil,
+    hangs,
+    memory,
+    rules,
+    stalls,
+    threads,
+)
 from perfkit.analysis.findings.finding import Finding
 from perfkit.analysis.findings.limits import ALLOWED_SHARE
 from perfkit.analysis.findings.replay import Replay
@@ -49,7 +58,7 @@ def diagnose(times: StepTimes, host: StepTimes, samples: Samples) -> Diagnosis:
     found += stalls_found + others
     symptoms = {cause for finding in found for cause in finding.symptoms}
     found = [finding for finding in found if finding.cause not in symptoms]
-    found = gil.merged(replay, garbage.merged(replay, found))
+    found = memory.ahead_of_its_symptoms(gil.merged(replay, garbage.merged(replay, found)))
     found.sort(key=lambda finding: -(finding.lost_s or finding.weight_s))
     return Diagnosis([*hang, *found], events, notes + notes_on_traces, list(_blind_spots(replay)))
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from math import inf, nextafter
+
 import numpy as np
 
 from perfkit.analysis.findings.finding import Advice, Finding
@@ -17,7 +20,7 @@ from perfkit.runs.tallies import Series
 # Memory grows if its low point rises in each part of the run, and not just at first as caches fill.
 _SETTLING_SHARE = 0.2
 _PARTS = 4
-_LEAST_SHARE_OF_A_PART = 0.15
+_LEAST_RATE_OF_A_PART = 0.45
 # A cache of kernels for each input shape keeps filling for longer, but ever more slowly.
 _LEAST_LATER_RATE = 0.6
 # An allocator's pools and fragments drift by less than this.
@@ -64,6 +67,17 @@ def growth(replay: Replay) -> list[Finding]:
             )
         )
     return findings
+
+
+def ahead_of_its_symptoms(found: list[Finding]) -> list[Finding]:
+    """A phase that slows down while memory grows most likely does so for that reason."""
+    slowed_s = sum(each.lost_s or 0 for each in found if "first_ms" in each.evidence)
+    return [
+        replace(each, weight_s=nextafter(slowed_s, inf))
+        if slowed_s and each.cause == "memory_growth"
+        else each
+        for each in found
+    ]
 
 
 def _for_holder(holder: HolderLine | None, rate: float) -> Advice:
@@ -120,12 +134,15 @@ def steady_rate(series: Series, least_bytes: float) -> float | None:
     steps, sizes = series
     if len(sizes) < _PARTS:
         return None
-    lows = [part[sizes[part].argmin()] for part in np.array_split(np.arange(len(sizes)), _PARTS)]
+    parts = np.array_split(np.arange(len(sizes)), _PARTS)
+    lows = [part[sizes[part].argmin()] for part in parts]
     rises = np.diff(sizes[lows])
     grown_bytes = rises.sum()
     if grown_bytes < max(least_bytes, _LEAST_GROWTH_SHARE * sizes[lows[0]]):
         return None
-    if rises.min() < _LEAST_SHARE_OF_A_PART * grown_bytes:
+    # Samples are taken by the clock, so a part with slow steps in it has fewer of them.
+    lengths = np.maximum(np.diff([steps[part[0]] for part in parts]), 1)
+    if (rises / lengths).min() < _LEAST_RATE_OF_A_PART * grown_bytes / lengths.sum():
         return None
     rates = rises / np.maximum(np.diff(steps[lows]), 1)
     if rates[1:].mean() < _LEAST_LATER_RATE * rates[0]:

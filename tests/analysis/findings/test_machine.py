@@ -111,5 +111,17 @@ def test_a_leak_that_first_fills_freed_memory_shows_in_the_second_half(report, m
         assert only(run)["evidence"]["bytes_a_step"] == 4e6
 
 
+def test_samples_that_crowd_around_a_pause_do_not_hide_a_leak(report):
+    steps = np.array([0, 25, 38, 50, 53, 55, 70, 84, 97])
+    line = memory(5 * steps, steps=steps)
+    assert causes(report(lines=[line])) == [("memory_growth", [])]
+
+
+def test_a_leak_comes_before_the_phase_that_it_slows_but_not_before_other_causes(report):
+    extra = {"forward": lambda r, s: 1_000 * s, "data": 200_000}
+    found = causes(report(extra, lines=[memory(2 * STEPS)]))
+    assert found == [("data", []), ("memory_growth", []), ("forward", [])]
+
+
 def test_what_compiling_takes_is_no_growth(report):
     assert causes(report(lines=[memory(9 * STEPS), {"kind": "compile", "step": 98}])) == []
