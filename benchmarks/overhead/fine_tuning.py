@@ -127,6 +127,7 @@ def _train() -> None:
     once_s = {
         "importing perfkit": imported_s - began_s,
         "set-up, with the search for a teacher": set_up_s - imported_s,
+        "perfkit's threads, before the steady steps": marks[0][1],
         "the inspected step, beyond a usual one": left_out["wall_s"] - left_out["steps"] * step_s,
         "the closing report and its page": closed_s - trained_s,
     }
