@@ -276,6 +276,13 @@ def _close_progress_bars(trainer: Any) -> None:
             callback.training_bar.close()
 
 
+def _setting_names(trainer: Any) -> dict[str, str | None]:
+    """Where a release has both names for checkpointing, the old one cannot turn off the new."""
+    if hasattr(trainer.args, "activation_checkpointing"):
+        return _SETTING_NAMES | {"gradient_checkpointing": "activation_checkpointing"}
+    return _SETTING_NAMES
+
+
 def _describe_job(trainer: Any) -> Job:
     accelerator = trainer.accelerator
     parallelism = getattr(accelerator.state, "parallelism_config", None)
@@ -297,7 +304,7 @@ def _describe_job(trainer: Any) -> Job:
             "precision": accelerator.mixed_precision,
             "accumulation": trainer.args.gradient_accumulation_steps,
         },
-        setting_names=_SETTING_NAMES,
+        setting_names=_setting_names(trainer),
         intervals=_intervals(trainer),
         loggers=Loggers(partial(find_sinks, trainer)),
     )

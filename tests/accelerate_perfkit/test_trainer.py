@@ -9,7 +9,7 @@ import wandb
 from accelerate import Accelerator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
 from accelerate_perfkit import PerfKitTrainerCallback, _startup, attach
@@ -69,6 +69,17 @@ def test_every_route_books_each_part_to_its_phase(recorded, tmp_path):
         for phase in plants:
             booked_s = report["ranks"][0]["phases_s"][phase]
             assert booked_s == pytest.approx(scenario.planted_s[phase], rel=0.25), phase
+
+
+def test_the_name_that_advice_gives_for_checkpointing_turns_it_off(tmp_path):
+    scenario = Scenario(tmp_path)
+    build(scenario, [PerfKitTrainerCallback(**scenario.settings)]).train()
+    names = read_run(tmp_path / "run").header["setting_names"]
+    advised = names.get("gradient_checkpointing", "gradient_checkpointing")
+    for written in ("gradient_checkpointing", "activation_checkpointing"):
+        if hasattr(TrainingArguments, written):
+            arguments = TrainingArguments(tmp_path, use_cpu=True, **{written: True, advised: False})
+            assert not arguments.gradient_checkpointing
 
 
 def test_each_train_is_a_run_and_evaluation_is_none(recorded, tmp_path, capsys):

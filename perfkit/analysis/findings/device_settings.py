@@ -136,12 +136,13 @@ def needless_recomputation(replay: Replay) -> list[Finding]:
         return []
     total, peak, _ = max(rooms, key=lambda each: each.peak_bytes)
     is_trainer = replay.times.run.header["environment"].get("framework") == "transformers"
-    off = "set `gradient_checkpointing=False`" if is_trainer else "turn it off"
+    name = trainer_words.name(replay, "gradient_checkpointing")
+    off = f"set `{name}=False`" if is_trainer else "turn it off"
     finding = Finding(
         cause="setting",
         ranks=[],
         message=(
-            f"activation checkpointing computes {share:.0%} of the FLOPs a second time, while peak "
+            f"activation checkpointing repeats {share:.0%} of the computation, while peak "
             f"memory is {size(peak)} of {size(total)}"
         ),
         advice=Advice(
