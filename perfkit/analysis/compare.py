@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from perfkit.analysis import rates
 from perfkit.analysis.change_interval import LEAST_STEPS_FOR_INTERVAL, Interval, change_interval
 from perfkit.analysis.findings import LEAST_STEPS, threads
 from perfkit.analysis.findings.replay import Replay
 from perfkit.analysis.flatten import flatten
+from perfkit.analysis.setup import as_chosen
 from perfkit.analysis.step_times import StepTimes, choose_clock
 from perfkit.analysis.summary import environment, holes, intervals, status, steady_time
-from perfkit.analysis.summary_types import Status
+from perfkit.analysis.summary_types import Setup, Status
 from perfkit.analysis.words import counted, name_ranks
 from perfkit.core.errors import PerfKitError
 from perfkit.core.phases import PHASES
@@ -117,6 +118,9 @@ def compare(a: Run, b: Run, max_slowdown_percent: float | None = None) -> Compar
         )
         for described in environments:
             del described["setup"]
+    elif None not in setups:
+        for described, recorded in zip(environments, setups, strict=True):
+            described["setup"] = as_chosen(cast(Setup, recorded))
     warnings = [
         f"{name} was short of cores: {why}. Its times may say more of the machine than of the code."
         for name, run_times in times.items()

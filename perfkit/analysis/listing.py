@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypedDict
 
+from perfkit.analysis import setup
 from perfkit.analysis.compare import ALWAYS_DIFFER
 from perfkit.analysis.flatten import flatten
 from perfkit.analysis.summary import intervals, summarise
@@ -84,7 +85,8 @@ def _settings(summary: Summary) -> list[tuple[str, object]]:
     environment: dict[str, Any] = dict(summary["environment"])
     first: dict[str, object] = next(iter(environment.pop("loaders")), {})
     loader = {name: value for name, value in first.items() if name != "class"}
-    fields = {"world_size": summary["world_size"], **loader, **(environment.pop("setup") or {})}
+    fields = {"world_size": summary["world_size"], **loader}
+    fields |= setup.as_chosen(environment.pop("setup") or {})
     flat = flatten({**fields, **environment, **summary["settings"]})
     return [
         (name, value)

@@ -61,10 +61,11 @@ def test_a_gate_does_not_pass_on_older_runs_when_the_last_left_nothing(compare, 
 def test_the_set_up_differs_in_plain_words(compare, tmp_path):
     write_run(tmp_path / "a", lines=[SETUP])
     changed = {"activation_checkpointing": True, "debug_modes": ["[red]x"]}
+    changed["unused_gradients"] = {"module": "teacher", "parameters": 9, "share": 0.01}
     write_run(tmp_path / "b", lines=[SETUP | changed], environment={"precision": "bf16"})
     out = compare("a", "b")
     assert "activation checkpointing off on" in out
-    assert "debug modes none [red]x" in out
+    assert "debug modes none [red]x" in out and "teacher" not in out
     assert (out.count("precision"), "trainable" in out, "same" in out) == (1, False, False)
     row = {"name": "setup.activation_checkpointing", "a": False, "b": True}
     assert row in compare("a", "b", "--json")["environment"]

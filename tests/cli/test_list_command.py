@@ -13,7 +13,9 @@ def sweep(root):
         (hydra / "overrides.yaml").write_text(f'- "+name=\\e[2J[red]{job}"\n- seed=1\n')
         us = {**HEALTHY_US, "data": 100 if workers else 30_000}
         loader = {"kind": "loader", "num_workers": workers}
-        write_run(root / f"multirun/{job}/perfkit_runs/a", us=us, lines=[loader])
+        measured = {"module": "teacher", "parameters": job, "share": 0.01}
+        setup = {"kind": "setup", "unused_gradients": measured}
+        write_run(root / f"multirun/{job}/perfkit_runs/a", us=us, lines=[loader, setup])
     (root / "broken").mkdir()
     (root / "broken/attempt001-rank00000.jsonl").write_text("damaged")
     return root
