@@ -84,13 +84,22 @@ def _more(replay: Replay, row: int, now: Pace, gain: str) -> str:
             f"loading is mostly blocked, as on a disk or the network, which needs no core: {gain}, "
             "if the storage can serve that many. Or move the data nearer."
         )
-    text = f"there is CPU time for more: {gain}."
+    text = f"there is CPU time for more: {gain}{_with_fewer_threads(replay, row, now)}."
     if (
         now.load_s / now.best_workers() > now.rest_s * _LEAST_SPEEDUP
         and now.best_workers() < MOST_WORKERS
     ):
         text += f" For the rest, {_cheaper_or_more_cores(replay, row, now)}."
     return text
+
+
+def _with_fewer_threads(replay: Replay, row: int, now: Pace) -> str:
+    """On a CPU, an operator lasts as long as the thread that shares its core with a worker."""
+    run = replay.times.run
+    records = cores.on_same_host(run, run.ranks[row])
+    left = max(math.floor(cores.allowed(records) / len(records)) - now.best_workers(), 1)
+    threads = run.ranks[row].header["environment"].get("threads") or 1
+    return f", with `OMP_NUM_THREADS={left}`" * (replay.times.is_on_cpu and threads > left)
 
 
 def _cheaper_or_more_cores(replay: Replay, row: int, now: Pace) -> str:

@@ -47,6 +47,17 @@ def test_busy_workers_get_as_many_as_there_are_cores_and_the_gain_is_that_of_the
     assert "The order of samples changes" in finding["advice"]
 
 
+@pytest.mark.parametrize(("threads", "is_told"), [(16, True), (8, False)])
+def test_training_on_a_cpu_is_told_to_leave_its_new_workers_cores(report, threads, is_told):
+    fetches = {"kind": "fetches", "seconds": 1.0, "cpu_s": 1.0, "queued_s": 0.0}
+    lines = [loader(num_workers=0), fetches, busy(12, own=3)]
+    environment = {"threads": threads, "cores": 16, "host_cores": 16}
+    finding = only(report({"data": 200_000}, lines=lines, environment=environment))
+    left = 16 - finding["action"]["value"]
+    assert (f"with `OMP_NUM_THREADS={left}`" in finding["advice"]) == is_told
+    assert ("OMP_NUM_THREADS" in finding["advice"]) == is_told
+
+
 def test_crowded_workers_want_fewer(report):
     lines = [loader(num_workers=20), workers_line(20, 4.0, 0.175, 0.825), busy(0, own=0.5)]
     finding = only(on_gpu(report, 100_000, lines, cores=4, host_cores=4))
