@@ -96,7 +96,9 @@ def _place(run: Run, rows: list[StartupRow], ranks: list[int], job_s: float) -> 
     stage, function = heaviest["stage"], heaviest["function"]
     what = stage or (f"a call of `{function}`" if function else "the script's own code")
     if heaviest["helper"] and len(rows) > 1 and stage not in _WHOLE_STAGES:
-        what = f"the function `{heaviest['helper'].rpartition(' in ')[2]}`"
+        helper = heaviest["helper"].rpartition(" in ")[2]
+        is_named = (heaviest["where"] or "").endswith(f" in {helper}")
+        what = "one function" if is_named else f"the function `{helper}`"
     on = f" on {name_ranks(ranks)}" if ranks else ""
     advice = Advice(_ADVICE.get(stage or "", _USUAL_ADVICE))
     framework = run.header["environment"].get("framework", "")
