@@ -12,12 +12,14 @@ from perfkit.core import models
 from perfkit.core.context import RunContext
 from perfkit.core.monitor import NEVER, Monitor
 from perfkit.monitors.phase_listener import PhaseListener
-from perfkit.runs.lines import SetupLine, UnusedGradients
+from perfkit.runs.lines import DiscardedGradients, SetupLine
 
 # Counted from the first. Before then a loss scaler skips many updates.
 _FIRST_STEP, _LAST_STEP = 10, 30
 # Fewer passes than this may be skipped updates too.
 _LEAST_PASSES = 8
+# A generator's parameters may be few beside its critic's, and still take much of the time.
+_MOST_MODULES, _MANY = 3, 0.02
 
 
 class Passes:
@@ -120,8 +122,10 @@ class DiscardedGradientWatch(Monitor):
                 by_module[name] += values
                 parameters += parameter.numel()
         if by_module:
-            found = UnusedGradients(
-                module=by_module.most_common(1)[0][0],
+            (heaviest, _), *others = by_module.most_common(_MOST_MODULES)
+            found = DiscardedGradients(
+                module=heaviest,
+                others=[name for name, values in others if values > _MANY * by_module.total()],
                 parameters=parameters,
                 share=by_module.total() / (by_module.total() + used),
             )
@@ -130,8 +134,9 @@ class DiscardedGradientWatch(Monitor):
     def _named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """By their model, or where there is only one, by its child."""
         roots = [models.layers_of(root)[-1] for root in self._context.models]
-        for number, root in enumerate(roots, 1):
-            model = f"model {number} of {len(roots)}, a {type(root).__name__}"
+        classes = [type(root).__name__ for root in roots]
+        for number, (root, cls) in enumerate(zip(roots, classes, strict=True), 1):
+            model = f"the {cls}" if classes.count(cls) == 1 else f"model {number} (a {cls})"
             for name, parameter in root.named_parameters():
                 yield model if len(roots) > 1 else name.partition(".")[0], parameter
 

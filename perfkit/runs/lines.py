@@ -270,6 +270,13 @@ class UnusedGradients(TypedDict):
     share: Amount
 
 
+class DiscardedGradients(UnusedGradients):
+    """The share is of all backward passes' gradients."""
+
+    #: The other modules that have many of them.
+    others: list[Text]
+
+
 class RecordedSetup(TypedDict, total=False):
     anomaly_detection: OnErrorOmit[Flag]
     deterministic: OnErrorOmit[Flag]
@@ -287,8 +294,8 @@ class RecordedSetup(TypedDict, total=False):
     #: In tables that get dense gradients, and that no other layer shares.
     embedding_parameters: OnErrorOmit[Count | None]
     unused_gradients: OnErrorOmit[UnusedGradients | None]
-    #: Zeroed before their optimizer steps. The share is of all backward passes' gradients.
-    discarded_gradients: OnErrorOmit[UnusedGradients | None]
+    #: Set to None before their optimizer steps.
+    discarded_gradients: OnErrorOmit[DiscardedGradients | None]
     #: The longest span in which a profiler of the user's was recording at every look.
     profiled_steps: OnErrorOmit[Count | None]
     #: The half-precision ones that the CPU has no fast products for.

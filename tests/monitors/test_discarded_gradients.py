@@ -44,10 +44,10 @@ def one_step(way, generator, critic, for_generator, for_critic, backward, noise,
                 for_generator.step()
             for_generator.zero_grad()
         return
-    backward(critic(fake if way == "not detached" else fake.detach()).mean())
+    backward(critic(fake.detach() if way == "detached" else fake).mean())
     for_critic.step()
     for_generator.zero_grad()
-    critic.requires_grad_(False)
+    critic.requires_grad_(way == "neither detached nor frozen")
     backward(-critic(generator(noise)).mean())
     critic.requires_grad_(True)
     for_generator.step()
@@ -78,11 +78,22 @@ def test_a_generator_that_is_not_detached_is_named_and_trains_as_without_perfkit
     report = in_accelerate(tmp_path, watched)
     in_accelerate(None, alone)
     assert discarded(report) == {
-        "module": "model 1 of 2, a Sequential",
+        "module": "the Sequential",
+        "others": [],
         "parameters": GENERATOR,
         "share": pytest.approx(GENERATOR / (2 * GENERATOR + CRITIC), abs=0.02),
     }
     assert all(map(torch.equal, watched.parameters(), alone.parameters()))
+
+
+def test_a_critic_that_is_never_frozen_is_named_beside_the_generator(tmp_path):
+    gan = Gan("neither detached nor frozen")
+    gan.critic = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 1))
+    found = discarded(in_accelerate(tmp_path, gan))
+    assert (found["module"], found["others"]) == (
+        "model 1 (a Sequential)",
+        ["model 2 (a Sequential)"],
+    )
 
 
 def test_in_lightning_the_child_is_named(tmp_path):

@@ -19,41 +19,51 @@ _TABLE_SHARE, _UPDATE_SHARE = 0.75, 0.25
 
 
 def unused(replay: Replay) -> list[Finding]:
+    if not (found := setup.recorded(replay.times.run.ranks[0]).get("unused_gradients")):
+        return []
     return _for_nothing(
         replay,
-        setup.recorded(replay.times.run.ranks[0]).get("unused_gradients"),
-        "backward computes gradients that no optimizer uses, for {share:.0%} of the parameters, "
-        "most of them in {module}",
+        found,
+        f"backward computes gradients that no optimizer uses, for {found['share']:.0%} of the "
+        f"parameters, most of them in {_named(found['module'])}",
         "If it is meant to be frozen, call `requires_grad_(False)` on it; `eval()` does not do "
         "that. If it is meant to learn, give it to the optimizer.",
     )
 
 
 def discarded(replay: Replay) -> list[Finding]:
+    if not (found := setup.recorded(replay.times.run.ranks[0]).get("discarded_gradients")):
+        return []
+    modules = " and ".join(map(_named, (found["module"], *found["others"])))
     return _for_nothing(
         replay,
-        setup.recorded(replay.times.run.ranks[0]).get("discarded_gradients"),
-        "{share:.0%} of the gradients that backward computes are zeroed before their optimizer "
-        "steps, most of them in {module}",
-        "Another optimizer's loss reaches it. If that loss only reads its output, `detach()` the "
-        "output. If the loss must pass through it, call `requires_grad_(False)` on it meanwhile.",
+        found,
+        f"{found['share']:.0%} of the gradients that backward computes are dropped before their "
+        f"optimizer steps, in {modules}",
+        "Another optimizer's loss reaches them. Where it must pass through a model, as a "
+        "generator's loss does through the critic, call `requires_grad_(False)` on that model "
+        "meanwhile. Where it only reads a model's output, as the critic's loss reads the "
+        "generator's, `detach()` that output.",
     )
 
 
+def _named(module: str) -> str:
+    return module if " " in module else f"`{module}`"
+
+
 def _for_nothing(
-    replay: Replay, found: UnusedGradients | None, message: str, remedy: str
+    replay: Replay, found: UnusedGradients, message: str, remedy: str
 ) -> list[Finding]:
-    if not found or "backward" not in replay.work_us:
+    if "backward" not in replay.work_us:
         return []
     removed_us = replay.work_us["backward"] * np.float32(_WEIGHTS_SHARE * min(found["share"], 1))
     gains_us = replay.gains_us(removed_us)
     if not replay.matters(gains_us, UNEVEN_SHARE):
         return []
-    module = found["module"] if " " in found["module"] else f"`{found['module']}`"
     finding = Finding(
         cause="backward",
         ranks=[],
-        message=message.format(share=found["share"], module=module),
+        message=message,
         advice=Advice(remedy),
         evidence={"unused_parameters": found["parameters"], "share": replay.share(gains_us)},
         explains={"backward": removed_us},

@@ -278,7 +278,10 @@ def test_only_plain_growth_starts_a_search(megabytes, is_plain):
 
 @pytest.mark.parametrize(("share", "is_found"), [(0.7, True), (0.1, False)])
 def test_discarded_gradients_are_a_finding_only_where_they_cost(report, share, is_found):
-    discarded = {"module": "generator", "parameters": 1000, "share": share}
+    discarded = {"module": "critic", "others": ["generator"], "parameters": 1000, "share": share}
     found = report(lines=[{"kind": "setup", "discarded_gradients": discarded}])["findings"]
-    said = ["`generator`" in each["message"] and "detach" in each["advice"] for each in found]
+    said = [
+        "`critic` and `generator`" in each["message"] and "detach" in each["advice"]
+        for each in found
+    ]
     assert said == [True] * is_found
