@@ -16,8 +16,8 @@ class StepCalls:
         #: No call is needed before this step begins.
         self.due_step = 0
         self._is_requested = True
-        #: In the listeners' order.
-        self._due_steps: dict[Listener, int] = {}
+        #: By each listener's place, so that clearing `listeners` lets go of them.
+        self._due_steps: list[int] = []
 
     def call_at_next_step(self) -> None:
         """From any thread: call them all as the next step begins."""
@@ -27,11 +27,11 @@ class StepCalls:
     def call(self, step: int) -> None:
         if self._is_requested:
             self._is_requested = False
-            self._due_steps = dict.fromkeys(self.listeners, step)
+            self._due_steps = [step] * len(self.listeners)
         due_steps = self._due_steps
-        for listener, due_step in due_steps.items():
+        for place, (listener, due_step) in enumerate(zip(self.listeners, due_steps, strict=False)):
             if due_step <= step:
-                due_steps[listener] = listener(step) or NEVER
-        self.due_step = min(due_steps.values(), default=NEVER)
+                due_steps[place] = listener(step) or NEVER
+        self.due_step = min(due_steps, default=NEVER)
         if self._is_requested:
             self.due_step = 0
