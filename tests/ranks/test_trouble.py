@@ -80,5 +80,5 @@ def test_a_job_ends_as_it_does_without_perfkit(tmp_path, kind, status, steps):
     endings = ending("off"), ending("run")
     assert endings[1] == endings[0] and None not in endings[0][0]
     assert (report(tmp_path)["status"], report(tmp_path)["steps"]) == (status, steps)
-    if kind == "kill":  # At most the last two windows are lost.
+    if kind == "kill":  # The last two windows may be lost, but not one that is a second old.
         assert report(tmp_path)["ranks"][1]["steps"] >= 6 - 2 * 2

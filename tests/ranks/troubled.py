@@ -32,6 +32,8 @@ class Net(torch.nn.Linear):
             # A rank begins its record only once it has heard which folder rank 0 chose.
             while not any(Path(folder).glob("*-rank00001.jsonl")):
                 time.sleep(0.01)
+        if troubled and step == 2 and kind == "kill":
+            time.sleep(1)  # What is younger than this may be lost.
         if troubled and step == 6:
             if kind == "hang":
                 block_until_told()
