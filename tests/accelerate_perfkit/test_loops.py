@@ -480,10 +480,11 @@ model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 accelerate_perfkit.attach(accelerator, dir="run", every_n=5)
 for step, batch in enumerate(loader):
     if step == 32:
+        time.sleep(0.6)  # Step 25 is then a second old, so that a kill must not lose it.
         {trouble}
     accelerator.backward(model(batch).sum())
     optimizer.step()
-    time.sleep(0.06)  # Shorter windows are written together.
+    time.sleep(0.06)
 """
 
 
