@@ -76,6 +76,11 @@ class Wrappers:
         return model
 
 
+def are_whole(models: Sequence[Module]) -> bool:
+    """A sharded model's optimizer has other tensors than its modules."""
+    return parallelism(models) in (None, "DDP")
+
+
 def parallelism(models: Sequence[Module]) -> str | None:
     return sharding.system_of(models) or ("DDP" if replicated(models) else None)
 

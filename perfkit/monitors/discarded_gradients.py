@@ -81,8 +81,7 @@ class DiscardedGradientWatch(Monitor):
 
     @classmethod
     def is_wanted(cls, context: RunContext) -> bool:
-        is_whole = models.parallelism(context.models) in (None, "DDP")
-        return is_whole and len(context.job.optimizers) > 1
+        return models.are_whole(context.models) and len(context.job.optimizers) > 1
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)

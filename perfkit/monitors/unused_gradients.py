@@ -25,9 +25,7 @@ class UnusedGradientWatch(Monitor):
 
     @classmethod
     def is_wanted(cls, context: RunContext) -> bool:
-        """A sharded model's optimizer has other tensors than its modules."""
-        is_whole = models.parallelism(context.models) in (None, "DDP")
-        return is_whole and bool(context.job.optimizers)
+        return models.are_whole(context.models) and bool(context.job.optimizers)
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
